@@ -1,0 +1,1 @@
+"""What a recipe holds: listing, scanning, snapshots and schemas."""

@@ -1,0 +1,1 @@
+"""The `riffle` command: one file for each subcommand."""

@@ -1,0 +1,1 @@
+"""From positions to samples: the block cache, prefetching and gathering."""

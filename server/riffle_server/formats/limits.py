@@ -1,0 +1,7 @@
+"""Limits that turn a damaged or hostile file into a quick refusal. All lie far above real use."""
+
+MAX_ROW_BYTES = 1 << 30  # one row, line, record or tar member, once decoded
+MAX_NESTING = 64  # levels of lists and objects in one value
+MAX_COLUMNS = 100_000
+MAX_EXPANSION = 50_000  # decoded bytes for each compressed byte, once past MAX_ROW_BYTES
+READ_BATCH_BYTES = 32 << 20  # a huge piece is decoded in batches of about this size

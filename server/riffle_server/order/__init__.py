@@ -1,0 +1,1 @@
+"""The order of samples as a pure function: integers in, arrays out."""

@@ -1,0 +1,33 @@
+"""Every constant that shapes the order. Changing one changes users' runs, so it needs a new ORDER_VERSION."""
+
+ORDER_VERSION = 1
+
+# Hashing: the increment and multipliers of SplitMix64.
+GOLDEN = 0x9E3779B97F4A7C15
+MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+
+# Permutations.
+SORT_LIMIT = 1 << 20  # a perfect shuffle of more samples than this uses the Feistel network
+FEISTEL_ROUNDS = 6
+
+# The mixture.
+PERIOD = 256  # positions whose sources are permuted together
+CYCLE = 1 << 40  # stated weights are shares of this
+SOURCE_BITS = 20  # low bits of a sort key that hold the source
+DECIMAL_DIGITS = 50  # precision of the powers that a temperature needs
+
+# Blocks and windows.
+BLOCK_BYTES = 1 << 20  # formats cut pieces, and the catalog joins them, at about this size
+MIN_ROW_BYTES = 32  # a row counts as at least this, which bounds the samples in a window
+PIECE_TOKENS = 1 << 19  # token files and tokenized text are cut by tokens, so their width changes no order
+TOKEN_BYTES = BLOCK_BYTES // PIECE_TOKENS
+MIN_BLOCK_SEQUENCES = 256  # a block pads only its last sequence, so this bounds the padding
+WINDOW_BYTES = 256 << 20  # the default window of one source
+ALL_WINDOWS_BYTES = 32 << 30  # the default windows of all sources together
+MIN_DEFAULT_WINDOW = 8  # blocks
+MAX_STRIPES = 16  # a wider window deals its blocks in cohorts
+
+
+def shard_sort_key(name: str) -> bytes:
+    """Shards sort by the bytes of their relative names, whatever the locale or the store."""
+    return name.encode("utf-8", "surrogateescape")

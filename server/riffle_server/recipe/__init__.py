@@ -1,0 +1,1 @@
+"""Parses and checks a recipe once, into frozen values that the layers above trust."""

@@ -1,0 +1,143 @@
+"""A checked recipe. Paths are absolute, defaults are filled in, and what a group or the recipe sets is inherited."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any, Literal
+
+MixRule = Literal["weights", "proportional", "equal", "round_robin", "temperature", "unimax"]
+EpochRule = Literal["total", "endless", "first_exhausted", "all_exhausted", "each_once"]
+Change = Literal["weights", "sources", "data"]
+Operator = Literal["==", "!=", "<", "<=", ">", ">=", "in", "not in"]
+
+
+@dataclass(frozen=True, slots=True)
+class Mix:
+    """How the members of one list share the samples. Under "weights", each member has a weight."""
+
+    rule: MixRule = "proportional"
+    temperature: Fraction = Fraction(1)
+    cap: Fraction | None = None
+    budget: Fraction | None = None
+    max_passes: Fraction | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ScheduleEntry:
+    """From position `at` on: either weights by the full name of a source or group, or a mix for the top list."""
+
+    at: int
+    weights: Mapping[str, Fraction] | None = None
+    mix: Mix | None = None
+    place: str = field(default="", compare=False, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Shuffle:
+    enabled: bool = True
+    window: int | Literal["all"] | None = None  # bytes; None is the default
+
+
+@dataclass(frozen=True, slots=True)
+class Splits:
+    shares: tuple[tuple[str, Fraction], ...]  # in the recipe's order; they sum to 1
+    by: Literal["hash", "range"] = "hash"
+
+
+@dataclass(frozen=True, slots=True)
+class Pack:
+    length: int
+    column: str = "input_ids"
+    method: Literal["concat", "best_fit"] = "concat"
+    too_long: Literal["split", "truncate", "error"] = "split"
+    shift: bool = False
+    eos: int | Literal[False] | None = None  # None: the tokenizer's, if any. False: none, even with a tokenizer
+    pad: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Tokenize:
+    tokenizer: str  # an absolute path or URL, or a hub name
+    column: str = "text"
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    column: str
+    operator: Operator
+    value: Any  # a scalar or None; a tuple of them for "in" and "not in"
+
+
+@dataclass(frozen=True, slots=True)
+class Template:
+    """Makes `column` from literals[0], fields[0], literals[1], ... There is one more literal than fields."""
+
+    column: str
+    literals: tuple[str, ...]
+    fields: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class FormatChoice:
+    name: str | None = None  # None: tell it from each shard's name and content
+    options: Mapping[str, Any] = field(default_factory=dict)  # JSON values
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    key: str  # seeds the shuffle and stands in checkpoints: the full name, with "#2" for each part that has none
+    name: str  # shown to users, and unique: "web", or "group/leaf"
+    paths: Mapping[str | None, tuple[str, ...]]  # by split, or under None alone when `path` names no splits
+    weight: Fraction | None = None
+    scale: Fraction = Fraction(1)
+    format: FormatChoice = FormatChoice()
+    shuffle: Shuffle = Shuffle()
+    splits: Splits | None = None
+    where: tuple[tuple[Condition, ...], ...] = ()  # a row stays if all conditions of any inner tuple hold
+    templates: tuple[Template, ...] = ()
+    columns: tuple[tuple[str, str], ...] | None = None  # (new name, old name)
+    tokenize: Tokenize | None = None
+    expect_rows: int | None = None
+    expect_tokens: int | None = None
+    storage: Mapping[str, Any] = field(default_factory=dict, repr=False)  # may hold credentials
+    place: str = field(default="", compare=False, repr=False)  # for messages: "mix.yaml line 4, sources[1]"
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """A list of sources and groups with a mix of its own. The top list of a recipe is a group named ""."""
+
+    key: str
+    name: str
+    members: tuple[Source | Group, ...]
+    mix: Mix = Mix()
+    weight: Fraction | None = None
+    scale: Fraction = Fraction(1)
+    place: str = field(default="", compare=False, repr=False)
+
+    def leaves(self) -> Iterator[Source]:
+        for member in self.members:
+            if isinstance(member, Group):
+                yield from member.leaves()
+            else:
+                yield member
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    name: str  # for messages and status: "mix", "team/mix"
+    top: Group
+    seed: int = 0
+    by: Literal["samples", "tokens"] | None = None  # None: tokens with `pack` or token files, else samples
+    epoch: int | EpochRule = "total"
+    schedule: tuple[ScheduleEntry, ...] = ()  # `at` rises strictly
+    pack: Pack | None = None
+    skip_damaged: bool = False
+    accept_changes: frozenset[Change] = frozenset()
+    notes: tuple[str, ...] = ()  # for the user, such as that proportions were normalised
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return tuple(self.top.leaves())

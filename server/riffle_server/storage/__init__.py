@@ -1,0 +1,1 @@
+"""Bytes on disk, in S3 or behind any fsspec URL: ranged reads, retries, the state store and the cache."""

@@ -1,0 +1,1 @@
+"""From the rows of a block to its samples: splits, where, template, tokenize and pack."""
