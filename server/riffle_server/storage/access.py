@@ -1,0 +1,69 @@
+"""The way in to data files, wherever they lie."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, Protocol
+
+from riffle_server.storage.files import File, FileInfo
+from riffle_server.storage.local import Disk
+from riffle_server.storage.secrets import remember_options, remember_url
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://")
+
+
+class Backend(Protocol):
+    """One kind of place. Threads may share it. Its methods are those of Storage, except that `walk` is unsorted."""
+
+    def stat(self, path: str) -> FileInfo | None: ...
+    def is_folder(self, path: str) -> bool: ...
+    def walk(self, folder: str, depth: int | None, skip: Callable[[str], bool]) -> Iterable[FileInfo]: ...
+    def file(self, info: FileInfo) -> File: ...
+
+
+def remote_protocol(path: str) -> str | None:
+    """A URL's protocol, or None for a path on this machine."""
+    match = _URL.match(path)
+    return match[1].lower() if match and match[1] != "file" else None
+
+
+class Storage:
+    """Lists and opens files with one source's fsspec options. Paths are absolute or URLs, and never patterns.
+
+    With `mapped`, reads of local files are views of a memory map instead of copies.
+    """
+
+    def __init__(self, options: Mapping[str, Any] = MappingProxyType({}), *, mapped: bool = False) -> None:
+        self._options = options
+        self._disk = Disk(mapped=mapped)
+        remember_options(options)
+
+    def stat(self, path: str) -> FileInfo | None:
+        """The file as it is now, or None if it is missing or a folder."""
+        return self._backend(path).stat(path)
+
+    def is_folder(self, path: str) -> bool:
+        return self._backend(path).is_folder(path)
+
+    def walk(
+        self, folder: str, *, depth: int | None = None, skip: Callable[[str], bool] = lambda name: False
+    ) -> list[FileInfo]:
+        """The files now below `folder`, sorted by path; none if it is missing.
+
+        A `depth` of 1 gives only the folder's own files. `skip` gets each file's or folder's own name, and prunes it.
+        """
+        return sorted(self._backend(folder).walk(folder, depth, skip), key=lambda info: info.path)
+
+    def file(self, info: FileInfo) -> File:
+        return self._backend(info.path).file(info)
+
+    def _backend(self, path: str) -> Backend:
+        protocol = remote_protocol(path)
+        if protocol is None:
+            return self._disk
+        from riffle_server.storage.remote import connect  # fsspec and botocore are slow to import
+
+        remember_url(path)
+        return connect(protocol, path, self._options)
