@@ -1,0 +1,218 @@
+"""Cuts the order into phases, and says how many samples each source has given at any slot.
+
+A phase uses its own stretch of its weights' pattern: a source's count is its count at the phase's start plus its
+occurrences since. So every prefix of the order uses a prefix of each source, and no change of weights repeats or
+skips a sample. One phase and the rules fix all that follows it, which is why a checkpoint holds just one.
+
+Where the order itself decides when an epoch ends, because sources run out, that trip is a lap.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property, lru_cache
+from typing import Literal
+
+import numpy as np
+
+from riffle_server.order.constants import PERIOD
+from riffle_server.order.keys import Ints
+from riffle_server.order.mixture import Mixture, Pattern, RoundRobin
+from riffle_server.order.shares import integer_weights
+
+Epoch = int | Literal["endless", "first_exhausted", "all_exhausted", "each_once"]
+LAST_SLOT = 1 << 62
+
+
+@dataclass(frozen=True, slots=True)
+class Weighting:
+    weights: tuple[int, ...]  # shares of samples, one for each source; 0 once removed
+    turns: tuple[int, ...] | None = None  # under round robin, the turn in which each source comes
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stretch of slots with constant weights."""
+
+    start: int  # its first slot
+    position: int  # its first position: the same, unless each slot is a step
+    weighting: Weighting
+    drawn: tuple[int, ...]  # samples that each source gave before `start`
+    lap: int
+    lap_position: int  # where the lap began
+    lap_drawn: tuple[int, ...]  # `drawn` as it was there
+    turn: int = 0  # under round robin, the turn that comes first
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.start, self.weighting, self.drawn, self.lap))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def next_lap(self) -> Phase:
+        return replace(self, lap=self.lap + 1, lap_position=self.position, lap_drawn=self.drawn)
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """All that decides which phase follows which."""
+
+    seed: int
+    sizes: tuple[int, ...]  # samples in a pass of each source
+    epoch: Epoch
+    schedule: tuple[tuple[int, Weighting], ...] = ()  # by position
+    widths: tuple[int, ...] | None = None  # if each slot is a step of one source: the samples in it, by source
+    whole_steps: bool = False  # with widths: a lap leaves out what would make a short step
+    sequential: bool = False  # with each_once: one source after another
+
+    @property
+    def has_laps(self) -> bool:
+        return self.widths is not None if isinstance(self.epoch, int) else self.epoch != "endless"
+
+
+class Stretch:
+    """A phase under its rules: its pattern, where it ends and what follows."""
+
+    def __init__(self, rules: Rules, phase: Phase) -> None:
+        self.rules, self.phase = rules, phase
+        self.widths = np.array(rules.widths or 1, np.int64)
+        self._drawn = np.array(phase.drawn, np.int64)
+        self._active = np.array(phase.weighting.weights, np.int64) > 0
+        sizes, lap_drawn = np.array(rules.sizes, np.int64), np.array(phase.lap_drawn, np.int64)
+        if rules.epoch != "each_once":
+            self._goals = lap_drawn + sizes
+        elif rules.whole_steps:
+            self._goals = lap_drawn + sizes // self.widths * self.widths
+        else:
+            self._goals = (lap_drawn // np.maximum(sizes, 1) + 1) * sizes
+        if rules.epoch == "each_once":
+            self._active &= self._drawn < self._goals
+        if rules.sequential:
+            self._active &= np.cumsum(self._active) == 1
+
+    @cached_property
+    def pattern(self) -> Pattern:
+        weighting, widths = self.phase.weighting, self.rules.widths
+        weights = tuple(np.where(self._active, weighting.weights, 0).tolist())
+        if widths is not None and len(set(widths)) > 1:
+            weights = integer_weights([Fraction(weight, width) for weight, width in zip(weights, widths, strict=True)])
+        if weighting.turns is None:
+            return Mixture(self.rules.seed, weights)
+        return RoundRobin(self.rules.seed, weights, weighting.turns, self.phase.start, self.phase.turn)
+
+    @cached_property
+    def _draw_offsets(self) -> Ints:
+        return self._drawn - self.pattern.counts(self.phase.start) * self.widths
+
+    def draws(self, first: int, last: int) -> tuple[Ints, Ints]:
+        """What each source has given before slot `first`, and the sources of slots `first` to `last`."""
+        counts, sources = self.pattern.stretch(first, last)
+        return self._draw_offsets + counts * self.widths, sources
+
+    def drawn_at(self, slot: int) -> Ints:
+        """What each source has given before `slot`, if every slot so far was full."""
+        return self._draw_offsets + self.pattern.counts(slot) * self.widths
+
+    def position_at(self, slot: int) -> int:
+        if self.rules.widths is None:
+            return slot
+        return self.phase.position + int((self.drawn_at(slot) - self._drawn).sum())
+
+    def first_slot(self, holds: Callable[[int], bool], limit: int = LAST_SLOT) -> int:
+        """The first slot after the start at which `holds` is true, as it must then stay; at most `limit`."""
+        low, reach = self.phase.start + 1, PERIOD // 4
+        while low + reach < limit and not holds(low + reach):
+            low, reach = low + reach + 1, reach * 4
+        return low + bisect_left(range(low, min(low + reach, limit)), True, key=holds)
+
+    @cached_property
+    def end(self) -> int:
+        """The first slot of the next phase, or LAST_SLOT."""
+        change = next((at for at, _ in self.rules.schedule if at > self.phase.position), LAST_SLOT)
+        if change < LAST_SLOT and self.rules.widths is not None:
+            change_position = change
+            change = self.first_slot(lambda slot: self.position_at(slot) >= change_position)
+        if self.rules.epoch == "each_once":
+            return self.first_slot(lambda slot: bool(self._exhausted(slot).any()), change)
+        return self.first_slot(self.lap_is_over, change) if self.rules.has_laps else change
+
+    def lap_is_over(self, slot: int) -> bool:
+        epoch = self.rules.epoch
+        if not self.rules.has_laps:
+            return False
+        if isinstance(epoch, int) and self.rules.whole_steps:
+            return self.position_at(slot + 1) > self.phase.lap_position + epoch
+        if isinstance(epoch, int):
+            return self.position_at(slot) >= self.phase.lap_position + epoch
+        if epoch == "each_once":
+            return not self._active.any()
+        return bool(self._exhausted(slot).any() if epoch == "first_exhausted" else self._exhausted(slot).all())
+
+    def _exhausted(self, slot: int) -> np.ndarray:
+        return (self.drawn_at(slot) >= self._goals)[self._active]
+
+    def phase_from(self, slot: int) -> Phase:
+        """The phase that would start at `slot` with the same weights. A lap's last step may be short."""
+        drawn, epoch = self.drawn_at(slot), self.rules.epoch
+        if epoch == "each_once":
+            drawn = np.where(self._active, np.minimum(drawn, self._goals), drawn)
+        elif isinstance(epoch, int) and self.rules.has_laps and slot > self.phase.start:
+            last_source = self.pattern.stretch(slot - 1, slot)[1][0]
+            drawn[last_source] -= max(0, self.position_at(slot) - self.phase.lap_position - epoch)
+        regular = isinstance(self.pattern, RoundRobin) and slot > self.phase.start
+        return replace(
+            self.phase,
+            start=slot,
+            position=self.phase.position + int((drawn - self._drawn).sum()),
+            drawn=tuple(drawn.tolist()),
+            turn=self.pattern.turn_after(slot) if regular and isinstance(self.pattern, RoundRobin) else self.phase.turn,
+        )
+
+
+class Timeline:
+    """Walks from phase to phase. It keeps recent ones, so that consumers of one job share the work."""
+
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        kept = 64 + 2 * len(rules.sizes) * (rules.epoch == "each_once")
+        self.stretch: Callable[[Phase], Stretch] = lru_cache(min(kept, 2048))(lambda phase: Stretch(rules, phase))
+        self.following: Callable[[Phase], Phase] = lru_cache(min(kept, 2048))(self._following)
+
+    def origin(self, weighting: Weighting) -> Phase:
+        nothing = (0,) * len(self.rules.sizes)
+        return Phase(0, 0, self._scheduled(-1, 0) or weighting, nothing, 0, 0, nothing)
+
+    def settled(self, phase: Phase) -> Phase:
+        """`phase`, moved into the next lap if its own is over before it starts."""
+        if not self.stretch(phase).lap_is_over(phase.start):
+            return phase
+        return replace(phase.next_lap(), turn=0) if self.rules.epoch == "each_once" else phase.next_lap()
+
+    def phase_at(self, phase: Phase, slot: int) -> Phase:
+        """The phase that holds `slot`, walking on from `phase`."""
+        while self.stretch(phase).end <= slot:
+            phase = self.following(phase)
+        return phase
+
+    def end_of_lap(self, phase: Phase, lap: int) -> int:
+        while phase.lap <= lap:
+            phase = self.following(phase)
+        return phase.start
+
+    def _following(self, phase: Phase) -> Phase:
+        stretch = self.stretch(phase)
+        after = stretch.phase_from(stretch.end)
+        # The old weights judge the lap first: a schedule entry at an epoch's edge must not prolong that epoch.
+        if self.rules.epoch != "each_once" and stretch.lap_is_over(stretch.end):
+            after = after.next_lap()
+        after = self.settled(after)
+        if weighting := self._scheduled(phase.position, after.position):
+            after = self.settled(replace(after, weighting=weighting, turn=0))
+        return after
+
+    def _scheduled(self, after: int, up_to: int) -> Weighting | None:
+        return next((weighting for at, weighting in reversed(self.rules.schedule) if after < at <= up_to), None)

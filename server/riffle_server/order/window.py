@@ -1,0 +1,169 @@
+"""Maps a source's draws to blocks and samples.
+
+Invariant: in a source of n samples, draws p*n to (p+1)*n - 1 give each sample exactly once, and at no draw are more
+than `window` blocks begun and unfinished. Any draw can be computed alone, so resuming replays nothing.
+
+A sample is named by one integer, its address: block << ROW_BITS | its place in the block.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+
+from riffle_server.order.constants import MAX_STRIPES, SORT_LIMIT
+from riffle_server.order.keys import Ints, hash_many, hash_one, key
+from riffle_server.order.permutation import feistel, permutation
+
+ROW_BITS = 32
+ROW_MASK = (1 << ROW_BITS) - 1
+UNSHUFFLED = 0  # as a window
+_PAGE = 1 << 14  # draws computed together where the order has no rounds of its own
+_FEW_SAMPLES = 1 << 10  # smaller sources are shuffled for several passes at once
+
+
+class SourceOrder(ABC):
+    """The endless order of one source. It keeps its latest work, and is not for two threads at once."""
+
+    def __init__(self, source_key: int, block_sizes: Ints, first_block: int) -> None:
+        self._key = source_key
+        self._sizes = block_sizes
+        self._first_block = first_block
+        self.size = int(block_sizes.sum())
+        self._run_start, self._run = 0, np.empty(0, np.int64)
+
+    def addresses(self, first: int, last: int) -> Ints:
+        """The samples of draws `first` to `last`."""
+        parts = []
+        while True:
+            if not 0 <= first - self._run_start < len(self._run):
+                self._run_start, self._run = self._run_around(first)
+            parts.append(self._run[first - self._run_start : last - self._run_start])
+            first += len(parts[-1])
+            if first >= last:
+                return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def blocks_in_use(self, first: int, last: int) -> Iterator[tuple[int, Ints]]:
+        """For each pass that draws `first` to `last` touch: its number, and the blocks that are open during them."""
+        for number in range(first // self.size, last // self.size + 1):
+            start = number * self.size
+            blocks = self._open_blocks(number, max(first - start, 0), min(last - start, self.size - 1))
+            yield number, blocks + self._first_block
+
+    @abstractmethod
+    def _run_around(self, draw: int) -> tuple[int, Ints]:
+        """A run of addresses that includes that of `draw`, and the draw with which it starts."""
+
+    @abstractmethod
+    def _open_blocks(self, number: int, first: int, last: int) -> Ints: ...
+
+    def _samples_of(self, blocks: Ints) -> Ints:
+        sizes = self._sizes[blocks]
+        offsets = ((blocks + self._first_block) << ROW_BITS) - (np.cumsum(sizes) - sizes)
+        return np.repeat(offsets, sizes) + np.arange(sizes.sum(), dtype=np.int64)
+
+
+class _InOrder(SourceOrder):
+    def __init__(self, source_key: int, block_sizes: Ints, first_block: int) -> None:
+        super().__init__(source_key, block_sizes, first_block)
+        self._starts = np.cumsum(block_sizes) - block_sizes
+
+    def _run_around(self, draw: int) -> tuple[int, Ints]:
+        start = draw - draw % _PAGE
+        return start, self._address_of(np.arange(start, start + _PAGE, dtype=np.int64) % self.size)
+
+    def _open_blocks(self, number: int, first: int, last: int) -> Ints:
+        low, high = np.searchsorted(self._starts, [first, last], side="right")
+        return np.arange(low - 1, high, dtype=np.int64)
+
+    def _address_of(self, samples: Ints) -> Ints:
+        blocks = np.searchsorted(self._starts, samples, side="right") - 1
+        addresses: Ints = ((blocks + self._first_block) << ROW_BITS) + samples - self._starts[blocks]
+        return addresses
+
+
+class _Perfect(_InOrder):
+    """A source that fits its window: each pass is one permutation of all its samples."""
+
+    def _run_around(self, draw: int) -> tuple[int, Ints]:
+        number, offset = divmod(draw, self.size)
+        if self.size > SORT_LIMIT:
+            start = offset - offset % _PAGE
+            page = np.arange(start, min(start + _PAGE, self.size), dtype=np.int64)
+            return number * self.size + start, self._address_of(feistel(hash_one(self._key, number), self.size, page))
+        passes = np.arange(number, number + max(1, _FEW_SAMPLES // self.size), dtype=np.int64)
+        order = permutation(hash_many(self._key, passes[:, None]), self.size).ravel()
+        return number * self.size, self._samples_of(self._open_blocks(number, 0, 0))[order]
+
+    def _open_blocks(self, number: int, first: int, last: int) -> Ints:
+        return np.arange(len(self._sizes), dtype=np.int64)
+
+
+class _Sliding(SourceOrder):
+    """A window slides over the pass's permuted blocks, one cohort of consecutive blocks at each tick.
+
+    A cohort's permuted samples are dealt into stripes, and cohort c gives its stripe i at tick c + i. The stripes of
+    one tick are a round, which is permuted again. The ticks during which the window fills are one round, and so are
+    those during which it empties, so that the ends of a pass mix well too.
+    """
+
+    def __init__(self, source_key: int, block_sizes: Ints, first_block: int, window: int) -> None:
+        super().__init__(source_key, block_sizes, first_block)
+        self._cohort_blocks = -(-window // MAX_STRIPES)
+        self._stripes = window // self._cohort_blocks
+        self._cohorts = -(-len(block_sizes) // self._cohort_blocks)
+        self._ticks = np.r_[0, self._stripes : self._cohorts + 1, self._cohorts + self._stripes]  # edges of the rounds
+        self._pass = lru_cache(2)(self._lay_out_pass)
+        self._cohort = lru_cache(self._stripes + 2)(self._permute_cohort)
+
+    def _run_around(self, draw: int) -> tuple[int, Ints]:
+        number, offset = divmod(draw, self.size)
+        index, start = self._round_at(number, offset)
+        first, last = self._ticks[index : index + 2].tolist()
+        stripes = []
+        for cohort in range(max(0, first - self._stripes + 1), min(last, self._cohorts)):
+            samples = self._cohort(number, cohort)
+            low, high = max(first - cohort, 0) * len(samples), min(last - cohort, self._stripes) * len(samples)
+            stripes.append(samples[low // self._stripes : high // self._stripes])
+        samples = np.concatenate(stripes)
+        return number * self.size + start, samples[permutation(self._key_for(number, 2, first), len(samples))]
+
+    def _open_blocks(self, number: int, first: int, last: int) -> Ints:
+        first_tick = self._ticks[self._round_at(number, first)[0]]
+        end_tick = self._ticks[self._round_at(number, last)[0] + 1]
+        oldest = max(0, first_tick - self._stripes + 1)
+        return self._pass(number)[0][oldest * self._cohort_blocks : end_tick * self._cohort_blocks]
+
+    def _round_at(self, number: int, offset: int) -> tuple[int, int]:
+        starts = self._pass(number)[1]
+        index = int(np.searchsorted(starts, offset, side="right")) - 1
+        return index, int(starts[index])
+
+    def _lay_out_pass(self, number: int) -> tuple[Ints, Ints]:
+        """The pass's order of blocks, and the draw with which each round starts."""
+        blocks = permutation(self._key_for(number, 0, 0), len(self._sizes))
+        sizes = np.add.reduceat(self._sizes[blocks], np.arange(0, len(blocks), self._cohort_blocks))
+        dealt = np.zeros(self._cohorts + self._stripes + 1, np.int64)  # at tick t, in dealt[t + 1]
+        for stripe in range(self._stripes):
+            stripe_sizes = (stripe + 1) * sizes // self._stripes - stripe * sizes // self._stripes
+            dealt[stripe + 1 : stripe + 1 + self._cohorts] += stripe_sizes
+        return blocks, np.cumsum(dealt)[self._ticks[:-1]]
+
+    def _permute_cohort(self, number: int, cohort: int) -> Ints:
+        first = cohort * self._cohort_blocks
+        samples = self._samples_of(self._pass(number)[0][first : first + self._cohort_blocks])
+        return samples[permutation(self._key_for(number, 1, cohort), len(samples))]
+
+    def _key_for(self, number: int, purpose: int, counter: int) -> int:
+        return hash_one(hash_one(hash_one(self._key, number), purpose), counter)
+
+
+def source_order(seed: int, source: str, block_sizes: Ints, window: int, first_block: int = 0) -> SourceOrder:
+    """`window` counts blocks. Addresses number the blocks from `first_block`, which has no effect on the order."""
+    source_key = key(seed, "source", source)
+    if window == UNSHUFFLED:
+        return _InOrder(source_key, block_sizes, first_block)
+    if window >= len(block_sizes):
+        return _Perfect(source_key, block_sizes, first_block)
+    return _Sliding(source_key, block_sizes, first_block, window)
