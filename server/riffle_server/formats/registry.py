@@ -1,0 +1,137 @@
+"""Finds formats by name, by a file's name and by its first bytes. A format's module is imported when it is used."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from riffle import RecipeError
+from riffle_server.formats.base import Format
+from riffle_server.recipe.node import suggestion
+from riffle_server.recipe.paths import last_part
+from riffle_server.recipe.values import FormatChoice
+from riffle_server.storage.files import File
+
+PLUGIN_GROUP = "riffle.formats"
+
+
+def _or_compressed(*suffixes: str) -> tuple[str, ...]:
+    return tuple(suffix + compression for suffix in suffixes for compression in ("", ".gz", ".zst", ".zstd"))
+
+
+BUILT_IN: Mapping[str, tuple[str, tuple[str, ...]]] = {
+    "parquet": ("parquet:Parquet", (".parquet", ".pq", ".parq")),
+    "jsonl": ("jsonl:JsonLines", _or_compressed(".jsonl", ".ndjson", ".jsonlines")),
+    "json": ("json_array:Json", _or_compressed(".json")),
+    "csv": ("csv:Csv", _or_compressed(".csv")),
+    "tsv": ("csv:Tsv", _or_compressed(".tsv")),
+    "text": ("text:Text", _or_compressed(".txt", ".text", ".md")),
+    "megatron": ("megatron:Megatron", (".idx",)),
+    "fast_llm": ("fast_llm:FastLlm", (".fast_llm_dataset",)),
+    "tokens": ("raw_tokens:RawTokens", (".bin", ".ds")),
+    "hdf5": ("hdf5:Hdf5", (".h5", ".hdf5", ".hdf", ".he5")),
+    "npy": ("npy:Npy", (".npy",)),
+    "npz": ("npy:Npz", (".npz",)),
+    "arrow": ("arrow:Arrow", (".arrow", ".feather", ".ipc", ".arrows")),
+    "webdataset": ("webdataset:WebDataset", (*_or_compressed(".tar"), ".tgz", ".tar.bz2", ".tar.xz")),
+    "mds": ("mds:Mds", (*_or_compressed(".mds"), ".mds.bz2", ".mds.br", ".mds.snappy")),
+}
+_BY_SUFFIX = {suffix: name for name, (_, suffixes) in BUILT_IN.items() for suffix in suffixes}
+_SIGNATURES = (
+    ("parquet", rb"PAR[1E]"),
+    ("hdf5", rb"\x89HDF\r\n\x1a\n"),
+    ("npy", rb"\x93NUMPY"),
+    ("npz", rb"PK\x03\x04.{26}[^\x00]*\.npy"),
+    ("arrow", rb"ARROW1|\xff{4}...\x00\x10\x00\x00\x00"),
+    ("fast_llm", rb"fast_llm_prepared_dataset"),
+    ("webdataset", rb".{257}ustar[\x00 ]"),
+    ("json", rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"'),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class _Plugins:
+    classes: Mapping[str, type[Format]]
+    by_suffix: Mapping[str, str]
+    faults: Mapping[str, str]  # by name: a broken plug-in stops only those who need it
+
+
+def find_format(choice: FormatChoice) -> Format:
+    """The format that a listed shard names, with its options checked."""
+    if choice.name is None:
+        raise ValueError("a format is found by its name, which listing fills in")
+    return format_class(choice.name)(choice.options)
+
+
+def format_class(name: str) -> type[Format]:
+    if name in BUILT_IN:
+        module, _, attribute = BUILT_IN[name][0].partition(":")
+        found: type[Format] = getattr(importlib.import_module(f"riffle_server.formats.{module}"), attribute)
+        return found
+    plugins = _plugins()
+    if name in plugins.faults:
+        raise RecipeError(plugins.faults[name])
+    if name not in plugins.classes:
+        known = [*BUILT_IN, *plugins.classes]
+        meant = _BY_SUFFIX.get(f".{name.lstrip('.')}")
+        fix = f"Did you mean {meant!r}? " if meant else suggestion(name, known)
+        raise RecipeError(f"there is no format {name!r}. {fix}The formats are: {', '.join(known)}.")
+    return plugins.classes[name]
+
+
+def built_in_suffix(path: str) -> str:
+    """How the name ends, as it is spelled, if a built-in format has that suffix. Otherwise nothing."""
+    return _suffix_in(path, _BY_SUFFIX)
+
+
+def format_by_name(path: str) -> str | None:
+    """The format that a name suggests. A .bin may yet be half of a Megatron pair, and a .npy may be bare tokens."""
+    if suffix := built_in_suffix(path):
+        return _BY_SUFFIX[suffix.lower()]
+    by_suffix = _plugins().by_suffix
+    return by_suffix.get(_suffix_in(path, by_suffix).lower())
+
+
+def format_by_content(file: File) -> str | None:
+    head = file.read(0, min(file.size, 512)).to_pybytes() if file.size else b""
+    return next((name for name, signature in _SIGNATURES if re.match(signature, head, re.DOTALL)), None)
+
+
+def how_to_name_a_format() -> str:
+    """The fix for a file whose format cannot be told."""
+    plugins = _plugins()
+    fix = f"Add one to the source, as in `format: jsonl`. The formats are: {', '.join([*BUILT_IN, *plugins.classes])}."
+    return " ".join([fix, *(f"Also, {fault}" for fault in plugins.faults.values())])
+
+
+def _suffix_in(path: str, known: Mapping[str, str]) -> str:
+    name = last_part(path)
+    return next((name[dot.start() :] for dot in re.finditer(r"\.", name) if name[dot.start() :].lower() in known), "")
+
+
+@functools.cache
+def _plugins() -> _Plugins:
+    from importlib.metadata import entry_points  # slow, and most runs never need it
+
+    classes: dict[str, type[Format]] = {}
+    faults: dict[str, str] = {}
+    for entry in sorted(entry_points(group=PLUGIN_GROUP), key=lambda entry: (entry.name, entry.value)):
+        name = entry.name.lower()
+        if name in BUILT_IN:
+            continue
+        try:
+            loaded = entry.load()
+            if not (isinstance(loaded, type) and issubclass(loaded, Format)) or loaded.__abstractmethods__:
+                raise TypeError("it is not a subclass of Format with `scan` and `read`")
+            if classes.setdefault(name, loaded) is not loaded:
+                raise TypeError("another plug-in has the same name")
+        except Exception as error:  # another package's code may raise anything
+            faults[name] = (
+                f"the plug-in for format {name!r} ({entry.value}) does not load: {type(error).__name__}: {error}. "
+                "Repair or uninstall its package."
+            )
+    by_suffix = {suffix.lower(): name for name, loaded in classes.items() for suffix in loaded.suffixes}
+    return _Plugins(classes, by_suffix, faults)

@@ -1,0 +1,85 @@
+"""The keys that say how sources share the samples: `mix`, `epoch` and `schedule`."""
+
+from collections.abc import Collection
+from fractions import Fraction
+
+from riffle_server.recipe.node import Node, parse_number, suggestion
+from riffle_server.recipe.values import EpochRule, Group, Mix, MixRule, ScheduleEntry
+
+_MIX_WORDS: tuple[MixRule, ...] = ("proportional", "equal", "round_robin")
+_EPOCH_WORDS: tuple[EpochRule, ...] = ("endless", "first_exhausted", "all_exhausted", "each_once")
+_TEMPERATURE = "{temperature: 2, cap: 65536}"
+_UNIMAX = "{unimax: {budget: 1e9, max_passes: 4}}"
+_ENTRY = "an entry such as {at: 10000, weights: {web: 1}} or {at: 10000, mix: equal}"
+
+
+def parse_mix(node: Node) -> Mix:
+    if not node.is_mapping:
+        return Mix(node.choice(_MIX_WORDS, f", {_TEMPERATURE} or {_UNIMAX}"))
+    fields = node.fields(("temperature", "cap", "unimax"), f"{_TEMPERATURE} or {_UNIMAX}")
+    if "unimax" in fields:
+        if len(fields) > 1:
+            raise node.error("`unimax` takes no `temperature` or `cap`. Keep one rule.")
+        keys = ("budget", "max_passes")
+        limits = fields["unimax"].fields(keys, "{budget: 1e9, max_passes: 4}", required=keys)
+        budget, max_passes = (limits[key].number(positive=True) for key in keys)
+        return Mix("unimax", budget=budget, max_passes=max_passes)
+    temperature = fields["temperature"].number(positive=True) if "temperature" in fields else Fraction(1)
+    return Mix("temperature", temperature, cap.number(positive=True) if (cap := fields.given("cap")) else None)
+
+
+def parse_epoch(node: Node) -> int | EpochRule:
+    if parse_number(node.item.text) is not None or node.item.text[:1].isdigit():
+        return node.integer(least=1)
+    return node.choice(_EPOCH_WORDS, " or a number of samples")
+
+
+def parse_schedule(node: Node, top: Group) -> tuple[ScheduleEntry, ...]:
+    if node.value == []:
+        return ()
+    groups_above = _groups_above(top)
+    entries: list[ScheduleEntry] = []
+    for member in node.members(f"a list, each member {_ENTRY}"):
+        fields = member.fields(("at", "weights", "mix"), _ENTRY, required=("at",))
+        at = fields["at"].integer()
+        if entries and at <= entries[-1].at:
+            raise fields["at"].error(
+                f"position {at:,} does not come after {entries[-1].at:,}. Put the entries in rising order of `at`."
+            )
+        if (change := fields.one_of("weights", "mix")) is None:
+            raise member.error(f"it changes nothing. Write {_ENTRY}.")
+        if change[0] == "mix":
+            entries.append(ScheduleEntry(at, mix=parse_mix(change[1]), place=member.place))
+        else:
+            entries.append(ScheduleEntry(at, _weights(change[1], groups_above), place=member.place))
+    return tuple(entries)
+
+
+def _groups_above(group: Group, above: tuple[str, ...] = ()) -> dict[str, tuple[str, ...]]:
+    """For the full name of each source and group, the groups that hold it."""
+    found: dict[str, tuple[str, ...]] = {}
+    for member in group.members:
+        found[member.name] = above
+        if isinstance(member, Group):
+            found |= _groups_above(member, (*above, member.name))
+    return found
+
+
+def _weights(node: Node, groups_above: dict[str, tuple[str, ...]]) -> dict[str, Fraction]:
+    entries = node.entries("weights by name, such as {web: 0.7, code: 0.3}")
+    for name, entry in entries.items():
+        if name not in groups_above:
+            raise entry.error(f"no source or group has this name. {_names_to_use(name, groups_above)}")
+        for group in groups_above[name]:
+            if group in entries:
+                raise entry.error(f"its group {group!r} has a weight too. Weight the group or its members, not both.")
+    weights = {name: entry.number() for name, entry in entries.items()}
+    if not any(weights.values()):
+        raise node.error("all weights are 0. Give at least one source a weight above 0.")
+    return weights
+
+
+def _names_to_use(wrong: str, names: Collection[str]) -> str:
+    full = next((name for name in names if name.endswith(f"/{wrong}")), None)
+    fix = f"Did you mean {full!r}? " if full else suggestion(wrong, names)
+    return f"{fix}The names are: {', '.join(list(names)[:20])}{', ...' if len(names) > 20 else '.'}"
