@@ -21,3 +21,12 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip(f"the real data files are not in {folder}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """A real S3 server on loopback. Tests share it, so each works under a prefix of its own."""
+    from tests.support.s3 import S3Server
+
+    with S3Server() as server:
+        yield server

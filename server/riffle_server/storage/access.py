@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from riffle_server.storage.files import File, FileInfo
 from riffle_server.storage.local import Disk
+from riffle_server.storage.remote import connect, origin
 from riffle_server.storage.secrets import remember_options, remember_url
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://")
@@ -38,6 +39,7 @@ class Storage:
     def __init__(self, options: Mapping[str, Any] = MappingProxyType({}), *, mapped: bool = False) -> None:
         self._options = options
         self._disk = Disk(mapped=mapped)
+        self._remotes: dict[str, Backend] = {}
         remember_options(options)
 
     def stat(self, path: str) -> FileInfo | None:
@@ -63,7 +65,8 @@ class Storage:
         protocol = remote_protocol(path)
         if protocol is None:
             return self._disk
-        from riffle_server.storage.remote import connect  # fsspec and botocore are slow to import
-
         remember_url(path)
-        return connect(protocol, path, self._options)
+        place = origin(path)
+        if place not in self._remotes:
+            self._remotes[place] = connect(protocol, path, self._options)
+        return self._remotes[place]

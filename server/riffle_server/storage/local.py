@@ -137,6 +137,8 @@ def _children(folder: str, skip: Callable[[str], bool]) -> Iterator[tuple[str, o
     try:
         with os.scandir(disk_path(folder)) as listing:
             entries = [entry for entry in listing if not skip(entry.name)]
+    except FileNotFoundError:  # removed since its parent was listed
+        return
     except OSError as error:
         raise _fault(folder, error) from None
     prefix = folder if folder.endswith("/") else folder + "/"

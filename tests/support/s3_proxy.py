@@ -1,0 +1,127 @@
+"""A proxy on loopback that puts faults between a client and the test S3 server.
+
+with S3Proxy(s3, seed=1) as proxy:
+    proxy.rates["throttle"] = 0.3
+    Storage(proxy.options)
+"""
+
+import contextlib
+import http.client
+import random
+import re
+import socket
+import struct
+import threading
+import time
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+FAULTS = ("throttle", "delay", "reset", "cut")
+
+
+class S3Proxy:
+    """Its attributes may be changed while it runs. The Host header passes unchanged, so signatures stay valid."""
+
+    def __init__(self, s3, *, seed=0, delay_seconds=0.05, **rates):
+        assert rates.keys() <= set(FAULTS), f"the faults are {FAULTS}"
+        self.rates = rates  # each fault's share of requests; together at most 1
+        self.delay_seconds = delay_seconds
+        self.expired_keys = set()
+        self.requests = 0
+        self.bytes_sent = 0  # of bodies that came from the server
+        self.faults = Counter()
+        self.upstream = s3.endpoint.removeprefix("http://")
+        self._random = random.Random(seed)
+        self._lock = threading.Lock()
+        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server.proxy = self
+        self.closed = False
+        self.endpoint = f"http://127.0.0.1:{self._server.server_port}"
+        self.options = s3.options | {"endpoint_url": self.endpoint}
+        self.env = s3.env | {"AWS_ENDPOINT_URL": self.endpoint}
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.closed = True
+        self._server.shutdown()
+        self._server.server_close()
+
+    def choose_fault(self, access_key):
+        with self._lock:
+            self.requests += 1
+            rates = [self.rates.get(name, 0) for name in FAULTS]
+            [fault] = self._random.choices([*FAULTS, None], [*rates, max(0, 1 - sum(rates))])
+            if access_key in self.expired_keys:
+                fault = "expired"
+            if fault:
+                self.faults[fault] += 1
+            return fault
+
+    def count(self, size):
+        with self._lock:
+            self.bytes_sent += size
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 256
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        self.upstream = http.client.HTTPConnection(self.server.proxy.upstream, timeout=60)
+        with contextlib.closing(self.upstream), contextlib.suppress(OSError, http.client.HTTPException):
+            super().handle()
+
+    def relay(self):
+        proxy = self.server.proxy
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        credential = re.search(r"Credential=([^/]+)/", self.headers.get("Authorization", ""))
+        fault = "reset" if proxy.closed else proxy.choose_fault(credential and credential[1])
+        if fault == "expired":
+            return self.refuse(400, "ExpiredToken")
+        if fault == "throttle":
+            return self.refuse(503, "SlowDown")
+        if fault == "reset":
+            return self.reset()
+        if fault == "delay":
+            time.sleep(proxy.delay_seconds)
+        self.upstream.request(self.command, self.path, body or None, dict(self.headers))
+        response = self.upstream.getresponse()
+        content = response.read()
+        headers = {name.title(): value for name, value in response.getheaders()}
+        headers.pop("Transfer-Encoding", None)
+        if self.command != "HEAD":
+            headers["Content-Length"] = len(content)
+        if fault == "cut":
+            content = content[: len(content) // 2]
+            self.close_connection = True
+        proxy.count(len(content))
+        return self.answer(response.status, headers, content)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    def refuse(self, status, code):
+        content = f"<Error><Code>{code}</Code><Message>From the proxy.</Message></Error>".encode()
+        self.answer(status, {"Content-Type": "application/xml", "Content-Length": len(content)}, content)
+
+    def reset(self):
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.connection.close()
+        self.close_connection = True
+
+    def answer(self, status, headers, content):
+        self.send_response_only(status)
+        for name, value in headers.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
