@@ -1,0 +1,1 @@
+"""Measures Riffle beside its peers. Run `python -m benchmarks --help` for the options."""

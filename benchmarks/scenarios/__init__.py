@@ -1,0 +1,26 @@
+"""Measurements beyond the comparison of rates. A scenario is a function that takes the `Run` and yields `Figure`s.
+
+To add one, write it and name it here. `servers.serve` starts a server, whose `program` tells its memory, CPU time and
+bytes read; `measuring.measure` takes rates in interleaved rounds; `workloads.made_once` keeps data between runs.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Scenario:
+    function: str  # imported only when it runs
+    needs_peers: bool = False
+
+
+SCENARIOS = {
+    "s3": Scenario("benchmarks.scenarios.s3:slow_store", needs_peers=True),
+    "resume": Scenario("benchmarks.scenarios.starting:far_resume"),
+    "cold-start": Scenario("benchmarks.scenarios.starting:cold_start", needs_peers=True),
+    "consumers": Scenario("benchmarks.scenarios.scaling:many_consumers"),
+    "more-data": Scenario("benchmarks.scenarios.scaling:ten_times_the_data"),
+    "one-read": Scenario("benchmarks.scenarios.scaling:one_read_for_all_ranks"),
+    "shuffle": Scenario("benchmarks.scenarios.quality:shuffle"),
+    "padding": Scenario("benchmarks.scenarios.quality:padding"),
+    "megatron-agreement": Scenario("benchmarks.megatron_agreement:scenario", needs_peers=True),
+}
