@@ -140,7 +140,7 @@ class S3Server:
         self._process.stdin.close()
         self._process.wait()
         for port in self._ports:  # it leaves these behind, whatever TMPDIR says
-            for leftover in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+            for leftover in Path("/tmp").glob(f"seaweedfs-*-grpc-{port + 10_000}.sock"):
                 leftover.unlink(missing_ok=True)
 
 

@@ -44,7 +44,8 @@ class S3:
     def walk(self, folder: str, depth: int | None, skip: Callable[[str], bool]) -> Iterator[FileInfo]:
         base = folder if folder.endswith("/") else folder + "/"
         start = len(_split(base)[1])
-        objects, folders = {}, set()
+        objects: dict[str, Any] = {}
+        folders: set[str] = set()
         for page in self._pages(base) if depth is None else self._pages(base, Delimiter="/"):
             objects.update({entry["Key"][start:]: entry for entry in page.get("Contents", ())})
             folders.update(entry["Prefix"][start:-1] for entry in page.get("CommonPrefixes", ()))
@@ -156,11 +157,10 @@ class S3File(RangedFile):
             raise self._changed(vanished=now is None)
 
     def _fetch(self, start: int, stop: int) -> pa.Buffer:
-        try:
+        with contextlib.suppress(Missing, Replaced):
             return retrying(partial(self._s3.get_range, self.info, start, stop), "read", self.path, counted=True)
-        except (Missing, Replaced) as error:
-            vanished = isinstance(error, Missing)
-        raise self._changed(vanished=vanished)
+        self.check()  # tells the two apart, which the answer of some stores does not
+        raise self._changed()
 
 
 def _verify(info: FileInfo, start: int, stop: int, headers: Mapping[str, str]) -> None:

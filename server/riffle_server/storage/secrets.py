@@ -48,7 +48,8 @@ def remember(value: str | None) -> None:
 
 def remember_url(url: str) -> None:
     if user_info := _USER_INFO.search(url):
-        remember(unquote(user_info[0].split(":", 1)[-1]))
+        user, _, password = unquote(user_info[0]).partition(":")
+        remember(password or (user if url.startswith("http") else None))  # elsewhere a lone name is no token
     if query := _QUERY.match(url):
         remember(url[query.end(1) :])
 
