@@ -1,0 +1,71 @@
+"""Looks up the files of one source, with few requests however many are named one by one."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from riffle import AccessDenied
+from riffle_server.recipe.paths import folder_of, is_url, is_web, last_part
+from riffle_server.storage.access import Storage
+from riffle_server.storage.files import FileInfo
+
+_LOOKUPS_BEFORE_LISTING = 16  # one request lists a thousand objects
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    """A shard, before it has its name in the source."""
+
+    root: str  # the folder that its path named, or else the one that holds it
+    relative: str
+    file: FileInfo
+    format: str
+    companions: Mapping[str, FileInfo] = field(default_factory=dict)
+    split: str | None = None  # the one that its name or folder gives
+
+
+class Finder:
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self._lookups: Counter[str] = Counter()
+        self._folders: dict[str, dict[str, FileInfo]] = {}
+
+    def stat(self, path: str) -> FileInfo | None:
+        if not is_url(path) or is_web(path):
+            return self.storage.stat(path)
+        folder = folder_of(path)
+        self._lookups[folder] += 1
+        if self._lookups[folder] > _LOOKUPS_BEFORE_LISTING and (found := self.files_in(folder).get(last_part(path))):
+            return found
+        return self.storage.stat(path)
+
+    def is_folder(self, path: str) -> bool:
+        return not is_web(path) and self.storage.is_folder(path)
+
+    def files_in(self, folder: str) -> Mapping[str, FileInfo]:
+        """The folder's own files by name. Empty where it cannot be listed, since reading may still be allowed."""
+        if folder not in self._folders:
+            try:
+                files = [] if is_web(folder) else self.storage.walk(folder, depth=1)
+            except AccessDenied:
+                files = []
+            self._folders[folder] = {last_part(file.path): file for file in files}
+        return self._folders[folder]
+
+    def companion(self, path: str) -> FileInfo | None:
+        """As `stat`, for a file that is often absent: a listing that is at hand is taken at its word."""
+        listed = self._folders.get(folder_of(path))
+        return listed.get(last_part(path)) if listed else self.stat(path)
+
+    def head(self, file: FileInfo, size: int) -> bytes:
+        return bytes(self.storage.file(file).read(0, min(size, file.size))) if file.size else b""
+
+
+def join(folder: str, relative: str) -> str:
+    return f"{folder.rstrip('/')}/{relative}"
+
+
+def relative_to(folder: str, path: str) -> str:
+    return path[len(folder.rstrip("/")) + 1 :]
