@@ -10,10 +10,11 @@ import pyarrow as pa
 
 from riffle import DataError
 from riffle_server.formats.base import VALUES_PER_ROW, Piece
-from riffle_server.formats.limits import MAX_COLUMNS, MAX_NESTING
+from riffle_server.formats.limits import MAX_COLUMNS, MAX_NESTING, READ_BATCH_BYTES
 from riffle_server.order.constants import BLOCK_BYTES, MIN_ROW_BYTES
 from riffle_server.storage.files import File
 
+HUGE_PIECE_BYTES = 2 * READ_BATCH_BYTES  # a piece that decodes to more comes in several batches
 _EXTENSION_NAME = b"ARROW:extension:name"
 
 
@@ -24,11 +25,11 @@ def damaged(file: File, kind: str, cause: str) -> DataError:
 
 
 @contextmanager
-def reporting_damage(file: File, kind: str) -> Iterator[None]:
+def reporting_damage(file: File, kind: str, *others: type[Exception]) -> Iterator[None]:
     """Turns Arrow's complaints into a DataError. Riffle's own errors, storage faults among them, pass unchanged."""
     try:
         yield
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (pa.ArrowException, OSError, UnicodeDecodeError, *others) as error:
         raise damaged(file, kind, " ".join(str(error).split()).rstrip(".")) from error
 
 
@@ -62,11 +63,11 @@ def _stable_field(file: File, field: pa.Field, depth: int) -> pa.Field:
     if pa.types.is_struct(kind):
         kind = pa.struct([_stable_field(file, child, depth + 1) for child in kind])
     elif pa.types.is_list(kind):
-        kind = pa.list_(_stable_field(file, kind.value_field, depth + 1))
+        kind = pa.list_(_stable_field(file, kind.value_field.with_name("item"), depth + 1))
     elif pa.types.is_large_list(kind):
-        kind = pa.large_list(_stable_field(file, kind.value_field, depth + 1))
+        kind = pa.large_list(_stable_field(file, kind.value_field.with_name("item"), depth + 1))
     elif pa.types.is_fixed_size_list(kind):
-        kind = pa.list_(_stable_field(file, kind.value_field, depth + 1), kind.list_size)
+        kind = pa.list_(_stable_field(file, kind.value_field.with_name("item"), depth + 1), kind.list_size)
     metadata = field.metadata or {}
     return pa.field(field.name, kind, field.nullable, None if _EXTENSION_NAME in metadata else field.metadata)
 

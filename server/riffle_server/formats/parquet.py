@@ -15,13 +15,12 @@ import pyarrow.parquet as pq
 
 from riffle import RiffleError
 from riffle_server.formats.base import Format, Piece, Scan, Shard
-from riffle_server.formats.columnar import damaged, join_groups, reporting_damage, typed_as
+from riffle_server.formats.columnar import HUGE_PIECE_BYTES, damaged, join_groups, reporting_damage, typed_as
 from riffle_server.formats.limits import READ_BATCH_BYTES
 from riffle_server.formats.parquet_footer import KIND, Footer, footer_of
 from riffle_server.storage.files import File
 
 _MAX_GAP_BYTES = 1 << 20  # unwanted bytes that are cheaper to read than to skip with another request
-_HUGE_BYTES = 2 * READ_BATCH_BYTES  # a piece that decodes to more is streamed
 _STREAM_BUFFER_BYTES = 16 << 20  # shared by the columns of a streamed piece
 _MIN_STREAM_BUFFER_BYTES = 64 << 10
 
@@ -42,7 +41,7 @@ class Parquet(Format):
             footer = footer_of(file)
             groups = [group for group in range(piece.start, piece.stop) if footer.rows[group]]
             leaves = sorted({leaf for column in columns for leaf in footer.leaves[column]})
-            huge = footer.sizes[piece.start : piece.stop, leaves].sum() > _HUGE_BYTES
+            huge = footer.sizes[piece.start : piece.stop, leaves].sum() > HUGE_PIECE_BYTES
             for batch in (_stream if huge else _read_whole)(file, footer, groups, leaves):
                 rows += batch.num_rows
                 yield typed_as(scan.schema, batch)
