@@ -36,8 +36,8 @@ def _value_type(dtype: np.dtype[Any], bytes_as: pa.DataType) -> pa.DataType:
         return arrow_type(*dtype.subdtype, bytes_as)
     if dtype.names:
         return pa.struct([(name, _value_type(dtype[name], bytes_as)) for name in dtype.names])
-    if dtype.kind == "O":  # only h5py makes these, and it notes what they hold
-        element = (dtype.metadata or {}).get("vlen")
+    if dtype.kind == "O":
+        element = _element_of(dtype)
         if element is None:
             raise ValueError("it holds objects or references")
         return bytes_as if element in (str, bytes) else pa.list_(_value_type(np.dtype(element), bytes_as))
@@ -52,6 +52,11 @@ def _value_type(dtype: np.dtype[Any], bytes_as: pa.DataType) -> pa.DataType:
     except pa.ArrowException:
         pass
     raise ValueError(f"Arrow has no type for {dtype}")
+
+
+def _element_of(objects: np.dtype[Any]) -> Any:
+    """What h5py notes that its variable values hold: str, bytes or a dtype."""
+    return objects.metadata.get("vlen") if objects.metadata else None
 
 
 def to_arrow(array: Array, kind: pa.DataType) -> pa.Array:
@@ -87,7 +92,7 @@ def _values(flat: Array, kind: pa.DataType) -> pa.Array:
         cells = flat.view(np.uint8).reshape(len(flat), dtype.itemsize)
         return binary_column(cells[np.arange(dtype.itemsize, dtype=np.int32) < lengths[:, None]], lengths).cast(kind)
     if dtype.kind == "O" and pa.types.is_list(kind):
-        values = np.concatenate(list(flat)) if len(flat) else np.empty(0, (dtype.metadata or {})["vlen"])
+        values = np.concatenate(list(flat)) if len(flat) else np.empty(0, _element_of(dtype))
         return pa.ListArray.from_arrays(offsets_of([len(row) for row in flat]), to_arrow(values, kind.value_type))
     if dtype.kind == "O":
         return pa.array(flat, pa.binary()).cast(kind)

@@ -1,0 +1,202 @@
+"""The contract that every format keeps, built in or plug-in. It needs no test framework."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from riffle import AccessDenied, DataError, RiffleError, Unavailable
+from riffle_server.formats.base import Format, Piece, Scan, Shard, TokenFormat
+from riffle_server.formats.schema import conform, join_schemas
+from riffle_server.storage.access import Storage
+from riffle_server.storage.files import File, FileChanged, FileInfo
+from riffle_server.storage.ranged import RangedFile
+
+MAX_DETAILS_BYTES = 1 << 20
+Row = Mapping[str, Any]
+
+
+class BrokenContract(AssertionError):
+    """A format breaks the rule that the message states."""
+
+
+def check_format(format: Format, path: str | os.PathLike[str], expected_rows: Iterable[Row]) -> None:
+    """Raises BrokenContract unless `format` reads the small shard at `path` as `expected_rows`, and by the rules.
+
+    Rows are dicts of Python values or NumPy arrays; a key that is left out means null. The file is never changed.
+    """
+    storage, location = Storage(), os.path.abspath(path)  # noqa: PTH100 (resolving links could change the suffix)
+    found = {role: storage.stat(other) for role, other in {**format.companions(location), "": location}.items()}
+    files = {role: storage.file(info) for role, info in found.items() if info}
+    _require("" in files, f"there is no file at {location}")
+    contents = {role: (os.path.basename(file.path), file.read(0, file.size)) for role, file in files.items()}  # noqa: PTH119
+
+    def copy(fault: _Fault | None = None, size: int | None = None) -> Shard:
+        copies: dict[str, File] = {
+            role: _Copy(name, data[: None if role else size], fault) for role, (name, data) in contents.items()
+        }
+        return Shard(copies.pop(""), copies)
+
+    shard = Shard(files.pop(""), files)
+    scan = format.scan(shard)
+    _check_scan(scan)
+    pieces = [scan.piece(index) for index in range(len(scan.pieces))]
+    parts = [_read(format, shard, scan, piece, scan.schema.names) for piece in pieces]
+    _check_rows([row for part in parts for row in part], list(expected_rows))
+
+    _check_cached(format, copy, scan, pieces, parts)
+    for name in scan.schema.names:
+        for piece, part in zip(pieces[:2], parts, strict=False):
+            alone = _read(format, shard, scan, piece, [name])
+            _require(_same(alone, [{name: row[name]} for row in part]), f"column {name!r} differs when read alone")
+    if isinstance(format, TokenFormat):
+        for piece, part in zip(pieces, parts, strict=True):
+            lengths = [len(row["input_ids"]) for row in part]
+            _require(format.lengths(shard, scan, piece).tolist() == lengths, "`lengths` disagrees with `read`")
+    _check_faults(format, copy, scan, pieces)
+    _check_cuts(format, copy, shard.file.size)
+
+
+@dataclass(slots=True)
+class _Fault:
+    kind: type[RiffleError]
+    good_reads: int  # before it strikes
+
+
+class _Copy(RangedFile):
+    """A file in another store, which only `File` can reach. Nothing that was remembered of another applies to it."""
+
+    def __init__(self, name: str, data: pa.Buffer, fault: _Fault | None) -> None:
+        super().__init__(FileInfo(f"contract://copy/{name}", len(data), os.urandom(8).hex(), 0.0))
+        self._data, self._fault = data, fault
+
+    @property
+    def is_local(self) -> bool:
+        return False
+
+    def check(self) -> None:
+        if self._fault:
+            self._fault.good_reads -= 1
+            if self._fault.good_reads < 0:
+                raise self._fault.kind("the store failed")
+
+    def _fetch(self, start: int, stop: int) -> pa.Buffer:
+        self.check()
+        return self._data[start:stop]
+
+
+def _require(holds: object, broken_rule: str) -> None:
+    if not holds:
+        raise BrokenContract(broken_rule)
+
+
+def _check_scan(scan: Scan) -> None:
+    pieces = scan.pieces
+    _require(pieces.dtype == np.int64 and pieces.shape[1:] == (len(Piece._fields),), "make the scan with Scan.of")
+    _require((scan.each_piece("rows") > 0).all(), "every piece must have rows")
+    _require((scan.each_piece("size") >= 0).all(), "a piece's size must not be negative")
+    _require(len(set(scan.schema.names)) == len(scan.schema), "every column needs a name of its own")
+    try:
+        details = json.dumps(dict(scan.details))
+    except (TypeError, ValueError) as error:
+        raise BrokenContract(f"the scan's details must be JSON values: {error}") from None
+    _require(len(details) <= MAX_DETAILS_BYTES, "the scan's details must be small")
+
+
+def _read(format: Format, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> list[Row]:
+    plain = join_schemas([(shard.file.path, pa.schema([scan.schema.field(name) for name in columns]))])
+    rows = []
+    for batch in list(format.read(shard, scan, piece, columns)):  # all first: a batch must outlive the next one
+        batch.validate(full=True)
+        for name in columns:
+            _require(name in batch.schema.names, f"`read` left out column {name!r}")
+            kind, stated = batch.schema.field(name).type, scan.schema.field(name).type
+            _require(kind == stated, f"column {name!r} is {stated} in the scan, but {kind} in `read`")
+        rows += conform(batch, plain).to_pylist()
+    _require(len(rows) == piece.rows, f"a piece of {piece.rows} rows gave {len(rows)}")
+    return rows
+
+
+def _check_rows(rows: Sequence[Row], expected: Sequence[Row]) -> None:
+    _require(len(rows) == len(expected), f"the shard gave {len(rows)} rows instead of {len(expected)}")
+    for number, (row, wanted) in enumerate(zip(rows, expected, strict=True)):
+        if not _same(row, wanted):
+            raise BrokenContract(f"row {number} is {str(row)[:300]} instead of {str(wanted)[:300]}")
+
+
+def _same(value: Any, expected: Any) -> bool:
+    if isinstance(expected, np.ndarray | np.generic):
+        expected = expected.tolist()
+    if isinstance(value, Mapping) and isinstance(expected, Mapping):
+        return all(_same(value.get(key), expected.get(key)) for key in {*value, *expected})
+    if isinstance(value, list) and isinstance(expected, list):
+        return value == expected or (len(value) == len(expected) and all(map(_same, value, expected)))
+    if isinstance(value, float) and isinstance(expected, float) and math.isnan(value):
+        return math.isnan(expected)
+    return bool(value == expected)
+
+
+def _check_cached(
+    format: Format, copy: Callable[[], Shard], scan: Scan, pieces: Sequence[Piece], parts: Sequence[list[Row]]
+) -> None:
+    """A scan is stored, and used by another process, on a copy of the data, by many threads in any order."""
+    details = json.loads(json.dumps(dict(scan.details)))
+    try:
+        again = format.scan(copy())
+    except Exception as error:
+        raise BrokenContract(f"a copy in another store must scan too, so read only through File: {error!r}") from error
+    _require(
+        again.schema.equals(scan.schema, check_metadata=True)
+        and np.array_equal(again.pieces, scan.pieces)
+        and (json.loads(json.dumps(dict(again.details))), again.digest) == (details, scan.digest),
+        "a copy in another store must give the same scan, with no path in it",
+    )
+    cached = Scan(pa.ipc.read_schema(scan.schema.serialize()), scan.pieces.copy(), details, scan.digest)
+    fresh, shard = type(format)(format.options), copy()
+    with ThreadPoolExecutor(4) as threads:
+        read = list(
+            threads.map(lambda piece: _read(fresh, shard, cached, piece, scan.schema.names), [*reversed(pieces)] * 2)
+        )
+    _require(_same(read, [*reversed(parts)] * 2), "pieces must give the same rows in any order, and on any thread")
+
+
+def _check_faults(format: Format, copy: Callable[..., Shard], scan: Scan, pieces: Sequence[Piece]) -> None:
+    """`on_error: skip` leaves out damaged shards, so a storage fault must never pass for damage."""
+    steps: dict[str, Callable[[Shard], object]] = {"scan": format.scan}
+    if pieces:
+        steps["read"] = lambda shard: _read(format, shard, scan, pieces[-1], scan.schema.names)
+    for name, step in steps.items():
+        for good_reads, kind in itertools.product(range(3), (Unavailable, AccessDenied, FileChanged)):
+            fault, outcome = _Fault(kind, good_reads), None
+            try:
+                step(copy(fault))
+            except Exception as error:
+                outcome = error
+            _require(
+                type(outcome) is kind or (fault.good_reads >= 0 and outcome is None),
+                f"{kind.__name__} from File must leave `{name}` as itself, not as {outcome!r}",
+            )
+
+
+def _check_cuts(format: Format, copy: Callable[..., Shard], size: int) -> None:
+    """Some formats cannot tell that they were cut short, so valid rows are allowed too."""
+    for kept in sorted({0, min(size, 1), min(size, 9), size // 3, size * 3 // 5, max(size - 1, 0)}):
+        shard = copy(size=kept)
+        try:
+            scan = format.scan(shard)
+            for index in range(len(scan.pieces)):
+                _read(format, shard, scan, scan.piece(index), scan.schema.names)
+        except DataError as error:
+            paths = [file.path for file in (shard.file, *shard.companions.values())]
+            _require(any(path in str(error) for path in paths), f"an error must name the file, unlike: {error}")
+        except Exception as error:
+            raise BrokenContract(f"the file cut to {kept} bytes must give a DataError, not {error!r}") from error
