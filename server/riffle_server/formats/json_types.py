@@ -11,7 +11,7 @@ from riffle_server.formats.limits import MAX_COLUMNS, MAX_NESTING
 
 _EXACT_IN_FLOAT = 1 << 53
 _KINDS = {bool: "true or false", int: "a number", float: "a number", str: "text", list: "a list", dict: "an object"}
-_SCALARS = {None: pa.null(), bool: pa.bool_(), float: pa.float64(), str: pa.string()}
+_SCALARS: dict[type | None, pa.DataType] = {None: pa.null(), bool: pa.bool_(), float: pa.float64(), str: pa.string()}
 
 
 class Misfit(ValueError):
