@@ -1,10 +1,15 @@
-"""A Parquet file's footer: its schema, where each column chunk lies, and how large it will be once decoded."""
+"""A Parquet file's footer: its schema, where each column chunk lies, and how large it will be once decoded.
+
+Arrow reads the schema, but the row groups are decoded here: pyarrow's accessors for column chunks abort the process on
+some damaged footers, and do not show the decoded size of text. Field numbers are those of parquet.thrift.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import json
 from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -14,17 +19,29 @@ import pyarrow.parquet as pq
 from riffle import DataError
 from riffle_server.formats.columnar import damaged, is_list_of_numbers, stable_schema, with_values_per_row
 from riffle_server.formats.limits import MAX_ROW_BYTES
+from riffle_server.formats.thrift import Struct, decode_struct
 from riffle_server.storage.files import File
+
+T = TypeVar("T")
 
 KIND = "Parquet"
 _TAIL_BYTES = 64 << 10  # the first request, which holds most footers whole
 _TRAILER_BYTES = 8  # the footer's length and the magic
-_SIGNATURE_BYTES = 28  # follows a readable footer whose columns are encrypted
 _PARSED_EXPANSION = 12  # bytes of memory for each byte of footer, roughly
 _MAX_COUNT = 1 << 44  # of rows, values or bytes in a column chunk; keeps every sum within 64 bits
 _LONGEST_STATISTIC = 4096  # writers leave out a minimum or maximum that is longer
 _OFFSET_BYTES = 4
+_INDEX_BYTES = 3  # the widest index into a dictionary of the usual size
+_PAGE_HEADER_BYTES = 2 * _LONGEST_STATISTIC
 _PHYSICAL_BITS = {"BOOLEAN": 1, "INT32": 32, "FLOAT": 32, "INT64": 64, "DOUBLE": 64, "INT96": 64}
+
+_ROW_GROUPS, _ENCRYPTION = 4, 8  # FileMetaData
+_COLUMNS, _ROWS = 1, 3  # RowGroup
+_METADATA = 3  # ColumnChunk
+_VALUES, _UNCOMPRESSED, _COMPRESSED, _DATA_PAGE, _DICTIONARY_PAGE = 5, 6, 7, 9, 11  # ColumnMetaData
+_STATISTICS, _SIZE_STATISTICS = 12, 16  # ColumnMetaData too
+_NULLS, _EXTREMES = 3, (1, 2, 5, 6)  # Statistics: the maximum and minimum have an old place and a new one
+_UNENCODED = 1  # SizeStatistics
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +54,14 @@ class Footer:
     stops: npt.NDArray[np.int64]
     sizes: npt.NDArray[np.int64]  # bytes once decoded
     digest: bytes
+
+
+class _Chunk(NamedTuple):
+    start: int
+    stop: int
+    size: int
+    values: int
+    nulls: int  # with empty lists; 0 if not recorded
 
 
 def footer_of(file: File) -> Footer:
@@ -73,25 +98,45 @@ def _parse(file: File) -> Footer:
     reader = pq.ParquetReader()
     reader.open(pa.BufferReader(raw), arrow_extensions_enabled=True)
     metadata = reader.metadata
-    if len(raw) - _TRAILER_BYTES - metadata.serialized_size == _SIGNATURE_BYTES:
-        raise _encrypted(file)
     schema = stable_schema(file, reader.schema_arrow)
     leaves: dict[str, list[int]] = {name: [] for name in schema.names}
     for leaf, path in enumerate(reader.column_paths):
         leaves[path[0]].append(leaf)
 
-    groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     bits = [_value_bits(metadata.schema.column(leaf)) for leaf in range(metadata.num_columns)]
-    facts = np.array([_group_facts(file, group, bits) for group in groups], np.int64)
-    starts, stops, sizes = facts.reshape(len(groups), len(bits), 3).transpose(2, 0, 1)
-    counts = {
-        field.name: count
-        for field in schema
-        if is_list_of_numbers(field.type) and (count := _values_per_row(groups, leaves[field.name][0]))
-    }
-    rows = [group.num_rows for group in groups]
+    try:
+        fields = decode_struct(raw)
+        if _ENCRYPTION in fields:
+            raise _encrypted(file)
+        groups = [_typed(group, dict) for group in _typed(fields.get(_ROW_GROUPS), list)]
+        rows = [_count(group.get(_ROWS)) for group in groups]
+        table = np.array([_chunks(file, group, bits) for group in groups], np.int64)
+    except ValueError as error:
+        raise damaged(file, KIND, f"its footer is damaged ({error})") from error
+    starts, stops, sizes, values, nulls = table.reshape(len(groups), len(bits), len(_Chunk._fields)).transpose(2, 0, 1)
+
+    counts = {}
+    for field in schema:
+        if is_list_of_numbers(field.type) and not nulls[:, leaves[field.name]].any():
+            totals = values[:, leaves[field.name][0]].tolist()
+            shares = {divmod(total, count) for total, count in zip(totals, rows, strict=True) if count}
+            if len(shares) == 1 and not min(shares)[1]:
+                counts[field.name] = min(shares)[0]
     digest = hashlib.sha256(raw).digest()
     return Footer(metadata, with_values_per_row(schema, counts), leaves, rows, starts, stops, sizes, digest)
+
+
+def _typed(value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise ValueError("a field is missing or has the wrong type")
+    return value
+
+
+def _count(value: object) -> int:
+    count = _typed(value, int)
+    if not 0 <= count < _MAX_COUNT:
+        raise ValueError(f"it has a count or size of {count:,}")
+    return count
 
 
 def _value_bits(column: pq.ColumnSchema) -> int | None:
@@ -103,58 +148,51 @@ def _value_bits(column: pq.ColumnSchema) -> int | None:
     return _PHYSICAL_BITS.get(column.physical_type)
 
 
-def _group_facts(file: File, group: pq.RowGroupMetaData, bits: list[int | None]) -> list[tuple[int, int, int]]:
-    """Each column chunk's first byte, end and decoded size."""
-    if group.num_columns != len(bits) or not 0 <= group.num_rows < _MAX_COUNT:
-        raise damaged(file, KIND, "a row group in its footer does not fit its schema")
-    if not group.num_rows:
-        return [(0, 0, 0)] * len(bits)
-    facts = []
-    for leaf, value_bits in enumerate(bits):
-        chunk = group.column(leaf)
-        start = chunk.data_page_offset
-        if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
-            start = chunk.dictionary_page_offset
-        stop = start + chunk.total_compressed_size
-        if not 0 <= start < stop <= file.size:
-            raise damaged(file, KIND, f"its footer puts a column at bytes {start:,} to {stop:,} of {file.size:,}")
-        size = _bytes_size(chunk, start) if value_bits is None else -(-chunk.num_values * value_bits // 8)
-        if not 0 <= size < _MAX_COUNT:
-            raise damaged(file, KIND, f"its footer gives a column {size:,} bytes")
-        facts.append((start, stop, size))
-    row_bytes = sum(size for _, _, size in facts) // group.num_rows
+def _chunks(file: File, group: Struct, bits: list[int | None]) -> list[_Chunk]:
+    if not group[_ROWS]:
+        return [_Chunk(0, 0, 0, 0, 0)] * len(bits)
+    columns = _typed(group.get(_COLUMNS), list)
+    if len(columns) != len(bits):
+        raise ValueError(f"a row group has {len(columns)} columns and the schema {len(bits)}")
+    chunks = [
+        _chunk(file, _typed(_typed(column, dict).get(_METADATA), dict), value_bits)
+        for column, value_bits in zip(columns, bits, strict=True)
+    ]
+    if any(chunk.values < group[_ROWS] for chunk in chunks):
+        raise ValueError("a column has fewer values than its row group has rows")
+    row_bytes = sum(chunk.size for chunk in chunks) // group[_ROWS]
     if row_bytes > MAX_ROW_BYTES:
         raise DataError(
             f"{file.path} has rows of about {row_bytes:,} bytes, over the limit of {MAX_ROW_BYTES:,}. "
             "Write it with smaller rows."
         )
-    return facts
+    return chunks
 
 
-def _bytes_size(chunk: pq.ColumnChunkMetaData, start: int) -> int:
-    """The decoded size of text or bytes. A dictionary holds each value once, so its size says too little."""
-    stored, values = int(chunk.total_uncompressed_size), int(chunk.num_values)
-    dictionary_bytes = chunk.data_page_offset - start
-    only_indices = dictionary_bytes and chunk.total_compressed_size - dictionary_bytes <= 3 * values + 2 * 4096
-    statistics = chunk.statistics if only_indices else None
-    if statistics is None:
-        return max(stored, values * _OFFSET_BYTES)
-    if statistics.has_min_max:
-        typical = (len(statistics.min_raw) + len(statistics.max_raw)) // 2
+def _chunk(file: File, column: Struct, value_bits: int | None) -> _Chunk:
+    data_start = _count(column.get(_DATA_PAGE))
+    start = min(data_start, _count(column.get(_DICTIONARY_PAGE) or data_start))
+    stop = start + _count(column.get(_COMPRESSED))
+    if not start < stop <= file.size:
+        raise ValueError(f"it puts a column at bytes {start:,} to {stop:,} of {file.size:,}")
+    values = _count(column.get(_VALUES))
+    nulls = min(values, max(0, _typed(_typed(column.get(_STATISTICS, {}), dict).get(_NULLS, 0), int)))
+    if value_bits is None:
+        only_indices = start < data_start and stop - data_start <= values * _INDEX_BYTES + _PAGE_HEADER_BYTES
+        size = values * _OFFSET_BYTES + _text_bytes(column, values - nulls, only_indices=only_indices)
     else:
-        typical = min(stored, _LONGEST_STATISTIC)
-    present = values - (statistics.null_count or 0)
-    return max(stored, values * _OFFSET_BYTES + int(present) * typical)
+        size = -(-values * value_bits // 8)
+    return _Chunk(start, stop, _count(size), values, nulls)
 
 
-def _values_per_row(groups: list[pq.RowGroupMetaData], leaf: int) -> int | None:
-    """The count of values in a row, if it is whole and the same in every row group, with nothing null or empty."""
-    counts = set()
-    for group in groups:
-        if group.num_rows:
-            chunk = group.column(leaf)
-            count, rest = divmod(chunk.num_values, group.num_rows)
-            if rest or (chunk.is_stats_set and chunk.statistics.null_count):
-                return None
-            counts.add(int(count))
-    return counts.pop() if len(counts) == 1 else None
+def _text_bytes(column: Struct, values: int, *, only_indices: bool) -> int:
+    """The decoded length of all text or bytes. A dictionary stores each value once, which says too little."""
+    recorded = _typed(column.get(_SIZE_STATISTICS, {}), dict).get(_UNENCODED)
+    if recorded:
+        return _count(recorded)
+    stored = _count(column.get(_UNCOMPRESSED))
+    if not only_indices or _STATISTICS not in column:
+        return stored
+    lengths = [len(_typed(column[_STATISTICS][field], bytes)) for field in _EXTREMES if field in column[_STATISTICS]]
+    typical = sum(lengths) // len(lengths) if lengths else min(stored, _LONGEST_STATISTIC)
+    return max(stored, values * typical)

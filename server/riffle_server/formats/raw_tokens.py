@@ -209,7 +209,7 @@ class _Listed(Documents):
             )
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             raise damaged(file, f"it is not a gzipped list of documents ({error})") from error
-        starts, ends = (np.from_dlpack(column.combine_chunks()) for column in table.columns)
+        starts, ends = (np.asarray(np.from_dlpack(column.combine_chunks()), np.int64) for column in table.columns)
         if not np.array_equal(starts, np.concatenate(([0], ends[:-1]))):
             raise damaged(file, "its documents do not follow one another from token 0")
         return ends

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from riffle import AccessDenied, DataError, Unavailable
-from riffle_server.formats import BLOCK_BYTES, parquet
+from riffle_server.formats import BLOCK_BYTES, parquet, parquet_footer
 from riffle_server.formats.base import VALUES_PER_ROW
 from riffle_server.formats.parquet import Parquet
 from riffle_server.storage.files import FileChanged
@@ -97,7 +97,10 @@ def test_a_file_of_no_rows_has_a_schema_and_no_pieces(write):
         pytest.param(nested(np.zeros((10, 100, 100), np.uint8)), id="nested uint8"),
     ],
 )
-def test_the_size_of_a_piece_is_near_what_it_decodes_to(write, values):
+@pytest.mark.parametrize("recorded", [True, False], ids=["with size statistics", "as older writers"])
+def test_the_size_of_a_piece_is_near_what_it_decodes_to(write, monkeypatch, values, recorded):
+    if not recorded:
+        monkeypatch.setattr(parquet_footer, "_SIZE_STATISTICS", None)
     scan = FORMAT.scan(shard_at(FORMAT, write({"value": values}, compression="zstd")))
     assert 0.6 < scan.piece(0).size / pa.array(values).nbytes < 1.5
 
@@ -152,6 +155,14 @@ def test_a_page_with_a_wrong_checksum_is_refused(write):
     path.write_bytes(path.read_bytes().replace(b"some text", b"same text"))
     with pytest.raises(DataError, match=f"{path.name}.*checksum"):
         read_table(FORMAT, path)
+
+
+def test_a_chunk_of_another_type_than_its_schema_does_not_end_the_process(write):
+    path = write({"a": ["x"]})
+    text_chunk, float_chunk = b"\x1c\x15\x0c\x19", b"\x1c\x15\x08\x19"
+    assert path.read_bytes().count(text_chunk) == 1
+    path.write_bytes(path.read_bytes().replace(text_chunk, float_chunk))
+    assert read_table(FORMAT, path).to_pylist() == [{"a": "x"}]  # asking pyarrow for this chunk's statistics aborts
 
 
 def test_two_columns_of_one_name_are_refused(write):
