@@ -28,13 +28,13 @@ from riffle_server.formats.base import VALUES_PER_ROW, VARIES, Format, Piece, Sc
 from riffle_server.formats.hdf5_chunks import list_chunks, read_chunked
 from riffle_server.formats.hdf5_datasets import Dataset, find_datasets
 from riffle_server.formats.hdf5_files import with_h5py
-from riffle_server.formats.limits import READ_BATCH_BYTES
+from riffle_server.formats.limits import MAX_ROW_BYTES, READ_BATCH_BYTES
 from riffle_server.formats.named_arrays import names_option
 from riffle_server.storage.files import File
 
 SLIGHT = 8  # a dataset whose rows are this many times smaller than another's has no say in where pieces end
 DECODE_BYTES = 8 * READ_BATCH_BYTES  # the chunks of a larger piece are decoded once for each part of this size
-MAX_SHARED_BYTES = 16 << 20  # decoded chunks of up to this size are kept for the other pieces that they reach into
+MAX_SHARED_BYTES = 32 << 20  # decoded chunks of up to this size are kept for the other pieces that they reach into
 
 
 class Hdf5(Format):
@@ -111,7 +111,7 @@ def _cut(datasets: Sequence[Dataset], file_size: int) -> list[Piece]:
     widest = max(dataset.row_bytes for dataset in datasets)
     if rows and any(dataset.dtype.hasobject for dataset in datasets):
         # Variable values lie in heaps of no stated size. They are taken to fill the rest of the file.
-        heap_bytes = max(file_size // rows - row_bytes, 0)
+        heap_bytes = max(min(file_size // rows, MAX_ROW_BYTES) - row_bytes, 0)
         row_bytes, widest = row_bytes + heap_bytes, max(widest, heap_bytes)
     steps = [dataset.chunk_rows for dataset in datasets if dataset.row_bytes * SLIGHT >= widest] or [1]
     common = math.lcm(*steps)

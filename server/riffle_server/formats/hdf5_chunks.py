@@ -35,14 +35,12 @@ def read_chunked(file: File, layout: Mapping[str, Any], table: Array, start: int
     rows = np.empty((stop - start, *layout["shape"]), dtype)
     first_row = start - start % chunk_shape[0]
     low, high = np.searchsorted(table[:, 0], [first_row, stop])
+    extent = zip((stop - first_row, *layout["shape"]), chunk_shape, strict=True)
     covered = 0
-    decoded = _decode(file, table[low:high], layout, math.prod(chunk_shape) * dtype.itemsize)
-    if high - low < math.prod(
-        -(-size // step) for size, step in zip((stop - first_row, *layout["shape"]), chunk_shape, strict=True)
-    ):
+    if high - low < math.prod(-(-size // step) for size, step in extent):  # some chunks were never written
         rows[...] = np.frombuffer(bytes.fromhex(layout["fill"]), dtype)[0]
         covered = rows.size
-    for corner, data in decoded:
+    for corner, data in _decode(file, table[low:high], layout, math.prod(chunk_shape) * dtype.itemsize):
         chunk = np.frombuffer(data, dtype).reshape(chunk_shape)[max(start - corner[0], 0) :]
         corner[0] = max(corner[0] - start, 0)
         target = rows[tuple(slice(at, at + size) for at, size in zip(corner, chunk.shape, strict=True))]

@@ -198,11 +198,11 @@ def _read_header(stream: IO[bytes], size: int) -> _Stored:
             shape, fortran, dtype = np.lib.format.read_array_header_2_0(header, max_header_size=len(text))
     except Exception:  # the parser raises errors of many kinds
         raise ValueError("its header is damaged") from None
-    if dtype.hasobject:
+    if dtype.hasobject and shape:
         raise _Pickled
     offset = 8 + length_bytes + length
     expected = offset + math.prod(shape) * dtype.itemsize
-    if expected != size or min(shape, default=0) < 0:
+    if shape and (expected != size or min(shape) < 0):  # a single value is never read
         raise ValueError(f"an array of shape {shape} takes {expected:,} bytes, but there are {size:,}")
     return _Stored(dtype_to_json(dtype), list(map(int, shape)), fortran and len(shape) > 1, offset)
 

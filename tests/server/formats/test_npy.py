@@ -87,7 +87,7 @@ def test_a_file_that_is_cut_short_or_goes_on_is_refused(saved, change):
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_the_arrays_of_an_archive_are_columns(tmp_path, save):
     columns = {"x": numbers(5, 30, 4), "f": np.asfortranarray(numbers(5, 2, 3)), "é": np.array(list("abcde"))}
-    save(tmp_path / "part.npz", **columns, version=2, classes=np.arange(2))
+    save(tmp_path / "part.npz", **columns, settings={"trap": Trap()}, classes=np.arange(2))
     check_format(Npz(), tmp_path / "part.npz", [{name: it[n] for name, it in columns.items()} for n in range(5)])
 
 
