@@ -51,9 +51,17 @@ class Parquet(Format):
 
 def _read_whole(file: File, footer: Footer, groups: list[int], leaves: list[int]) -> Iterator[pa.RecordBatch]:
     starts, stops = (edges[groups][:, leaves].ravel().tolist() for edges in (footer.starts, footer.stops))
+    # Each row group has a dictionary of its own, and together they may not fit the type of the indices.
+    apart = len(groups) > 1 and any(_has_dictionary(kind) for kind in footer.schema.types)
     with _reader(_Source(file, _join_ranges(starts, stops)), footer, buffer_size=0) as reader:
-        table = reader.read_row_groups(groups, column_indices=leaves, use_threads=False)
-    yield from table.combine_chunks().to_batches()
+        for run in [[group] for group in groups] if apart else [groups]:
+            table = reader.read_row_groups(run, column_indices=leaves, use_threads=False)
+            yield from table.combine_chunks().to_batches()
+
+
+def _has_dictionary(kind: pa.DataType) -> bool:
+    children = (kind.field(child).type for child in range(kind.num_fields))
+    return pa.types.is_dictionary(kind) or any(map(_has_dictionary, children))
 
 
 def _stream(file: File, footer: Footer, groups: list[int], leaves: list[int]) -> Iterator[pa.RecordBatch]:

@@ -59,7 +59,7 @@ class RawTokens(TokenFile):
         mask = _ByteMask(companions["loss"], tokens) if "loss" in companions else None
         if self._marker:
             token = self.options[self._marker]
-            if token > np.iinfo(tokens.dtype).max:
+            if tokens.count and token > np.iinfo(tokens.dtype).max:
                 raise RecipeError(
                     f"{shard.file.path} holds {tokens.dtype} tokens, so `{self._marker}: {token}` cannot occur in it. "
                     f"Correct `dtype` or `{self._marker}` in its format."
@@ -80,6 +80,10 @@ class RawTokens(TokenFile):
                 f"`dtype: {self._dtype}`. Remove `dtype` from its format."
             )
         dtype = dtype or self._dtype
+        if dtype is None and not file.size:
+            dtype = "uint8"  # it has no tokens, and this type widens no other shard's
+        if dtype is None and file.size < _LLM_C_HEADER.size:
+            raise damaged(file, f"its {file.size} bytes are too few for a header, and its format gives no `dtype`")
         if dtype is None:
             raise RecipeError(
                 f"{file.path} does not say how wide its tokens are. Add `format: {{name: tokens, dtype: uint16}}` to "

@@ -12,6 +12,7 @@ from riffle import DataError, Unavailable
 from riffle_server.formats import arrow
 from riffle_server.formats.arrow import Arrow
 from riffle_server.formats.base import VALUES_PER_ROW
+from riffle_server.formats.contract import check_format
 from riffle_server.formats.parquet import Parquet
 from tests.support.format_reading import damaged_copies, pieces_of, read_pieces, read_table, shard_at
 
@@ -58,6 +59,27 @@ def test_small_batches_are_joined_and_each_piece_is_one_request(write, options):
     shard.file.ranges.clear()
     assert read_pieces(FORMAT, shard, scan, ["text", "id"]).equals(table.select(["text", "id"]))
     assert len(shard.file.ranges) == 3
+
+
+def test_the_contract_is_kept(write):
+    check_format(FORMAT, write(sample(9), 4), sample(9).to_pylist())
+
+
+def test_less_common_types_come_as_they_were_written(write):
+    table = pa.table(
+        {
+            "nothing": pa.nulls(4),
+            "view": pa.array(["a long enough text to leave the view"] * 4, pa.string_view()),
+            "map": pa.array([[("a", 1)]] * 4, pa.map_(pa.string(), pa.int8())),
+            "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(24).reshape(4, 2, 3)),
+            "large": pa.array([[1.5]] * 4, pa.large_list(pa.float32())),
+            "labels": pa.array([["a"], ["b"]] * 2, pa.list_(pa.dictionary(pa.int8(), pa.string()))),
+        }
+    )
+    path = write(table, 2)
+    assert read_table(FORMAT, path).equals(table)
+    for name in table.column_names:
+        assert read_table(FORMAT, path, [name]).equals(table.select([name]))
 
 
 def test_the_scan_passes_over_the_bodies_of_large_batches(write):

@@ -9,6 +9,7 @@ import pytest
 from riffle import AccessDenied, DataError, Unavailable
 from riffle_server.formats import BLOCK_BYTES, parquet, parquet_footer
 from riffle_server.formats.base import VALUES_PER_ROW
+from riffle_server.formats.contract import check_format
 from riffle_server.formats.parquet import Parquet
 from riffle_server.storage.files import FileChanged
 from tests.support.format_reading import damaged_copies, pieces_of, read_pieces, read_table, shard_at
@@ -42,6 +43,22 @@ def nested(array):
     for size in reversed(array.shape[1:]):
         values = pa.ListArray.from_arrays(np.arange(0, len(values) + 1, size, dtype=np.int32), values)
     return values
+
+
+def test_the_contract_is_kept(write):
+    rows = [{"id": n, "text": str(n), "list": [n] * n} for n in range(9)]
+    check_format(FORMAT, write(pa.Table.from_pylist(rows), row_group_size=4), rows)
+
+
+@pytest.mark.parametrize("in_struct", [False, True])
+def test_row_groups_with_dictionaries_of_their_own_can_be_joined(tmp_path, in_struct):
+    words = [str(n) for n in range(300)]
+    groups = [pa.array(words[at : at + 100], pa.dictionary(pa.int8(), pa.string())) for at in (0, 100, 200)]
+    tables = [pa.table({"a": pa.StructArray.from_arrays([group], ["b"]) if in_struct else group}) for group in groups]
+    with pq.ParquetWriter(tmp_path / "a.parquet", tables[0].schema) as writer:
+        for table in tables:
+            writer.write_table(table)
+    assert read_table(FORMAT, tmp_path / "a.parquet").to_pylist() == pa.concat_tables(tables).to_pylist()
 
 
 def test_tiny_row_groups_are_joined_and_come_as_one_batch_from_one_request(write):

@@ -29,9 +29,14 @@ def test_a_token_can_close_or_open_documents(tmp_path, options, documents):
 
 
 def test_a_width_that_the_file_does_not_reveal_is_asked_for(tmp_path):
-    for path in write_raw(tmp_path / "a.bin", [[1, 2]]), write_datatrove(tmp_path / "a.ds", [[1]], metadata=False):
+    documents = [range(100)]
+    for path in write_raw(tmp_path / "a.bin", documents), write_datatrove(tmp_path / "a.ds", documents, metadata=False):
         with pytest.raises(RecipeError, match=path.name + ".*format: {name: tokens, dtype: uint16}"):
             documents_in(path)
+
+
+def test_an_empty_file_needs_no_width(tmp_path):
+    assert documents_in(write_raw(tmp_path / "a.bin", []), eos=50256) == []
 
 
 def test_a_size_that_is_no_multiple_of_the_width_is_refused_with_both(tmp_path):

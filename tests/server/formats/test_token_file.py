@@ -10,6 +10,7 @@ import pytest
 
 from riffle import DataError, RiffleError, Unavailable
 from riffle_server.formats import megatron, token_file, token_tables
+from riffle_server.formats.contract import check_format
 from riffle_server.formats.fast_llm import FastLlm
 from riffle_server.formats.megatron import Megatron
 from riffle_server.formats.raw_tokens import RawTokens
@@ -142,6 +143,16 @@ def test_the_scan_and_the_lengths_read_no_tokens_and_a_piece_reads_only_its_own(
     ((start, stop),) = shard.companions["bin"].ranges
     assert stop - start == batch["input_ids"].values.nbytes
     assert sum(stop - start for start, stop in shard.file.ranges) < 200
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_contract_is_kept(tmp_path, layout):
+    documents = random_documents(layout, 0, count=10)
+    rows = [{"input_ids": document} for document in documents]
+    if layout in MASKED:
+        rows = [row | {"loss_mask": mask} for row, mask in zip(rows, masks_of(documents), strict=True)]
+    format, shard = written(layout, tmp_path, documents)
+    check_format(format, shard.file.path, rows)
 
 
 def test_tokens_are_a_view_of_the_mapped_file(tmp_path):
