@@ -129,7 +129,8 @@ class S3Server:
             with contextlib.suppress(BotoCoreError, ClientError):
                 with contextlib.suppress(ClientError):  # an earlier round may have made it
                     self.client.create_bucket(Bucket=BUCKET)
-                self.put(f"s3://{BUCKET}/ready", bytes(4096))
+                for _ in range(2):  # SeaweedFS holds the second write until its 15 seconds of warming up are over
+                    self.put(f"s3://{BUCKET}/ready", b"ready")
                 return
             time.sleep(0.1)
         raise RuntimeError(f"The S3 server did not start:\n{(self._folder / 'log').read_text()[-3000:]}")

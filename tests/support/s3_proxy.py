@@ -22,7 +22,7 @@ FAULTS = ("throttle", "delay", "reset", "cut")
 class S3Proxy:
     """Its attributes may be changed while it runs. The Host header passes unchanged, so signatures stay valid."""
 
-    def __init__(self, s3, *, seed=0, delay_seconds=0.05, **rates):
+    def __init__(self, s3, *, seed=0, delay_seconds=0.05, tls=None, **rates):
         assert rates.keys() <= set(FAULTS), f"the faults are {FAULTS}"
         self.rates = rates  # each fault's share of requests; together at most 1
         self.delay_seconds = delay_seconds
@@ -35,8 +35,10 @@ class S3Proxy:
         self._lock = threading.Lock()
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.proxy = self
+        if tls:  # a server's SSLContext
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
         self.closed = False
-        self.endpoint = f"http://127.0.0.1:{self._server.server_port}"
+        self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}"
         self.options = s3.options | {"endpoint_url": self.endpoint}
         self.env = s3.env | {"AWS_ENDPOINT_URL": self.endpoint}
 

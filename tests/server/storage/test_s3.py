@@ -1,11 +1,13 @@
 import random
 import socket
+import ssl
 import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import trustme
 
 from riffle import AccessDenied, RecipeError, Unavailable
 from riffle_server.storage.access import Storage
@@ -181,3 +183,27 @@ def test_a_missing_bucket_holds_nothing(s3):
         False,
         None,
     )
+
+
+def test_reads_over_tls_trust_only_the_given_authority(s3, url, tmp_path, monkeypatch):
+    trusted = trustme.CA()
+    trusted.cert_pem.write_to_path(tmp_path / "ca.pem")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    trusted.issue_cert("127.0.0.1").configure_cert(context)
+    with S3Proxy(s3, tls=context) as proxy:
+        file = opened(url, proxy.options | {"verify": str(tmp_path / "ca.pem")})
+        assert [file.read(n, 150_000).to_pybytes() for n in range(3)] == [DATA[n:150_000] for n in range(3)]
+        trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
+        proxy.rates["reset"] = 1  # ends the connection that was made on trust
+        monkeypatch.setenv("RIFFLE_STORAGE_PATIENCE", "0.1")
+        with pytest.raises(Unavailable, match="CERTIFICATE_VERIFY_FAILED"):
+            file.read(0, 10)
+
+
+def test_passing_faults_change_no_byte_over_plain_http(s3, proxy, url):
+    signed = s3.client.generate_presigned_url("get_object", {"Bucket": "riffle", "Key": url.split("/", 3)[3]})
+    file = opened(signed.replace(s3.endpoint, proxy.endpoint), {})
+    proxy.rates.update(throttle=0.15, reset=0.05, cut=0.1)
+    assert [file.read(n, 50_000).to_pybytes() for n in range(15)] == [DATA[n:50_000] for n in range(15)]
+    assert proxy.faults["throttle"] and proxy.faults["cut"]
+    assert file.path.endswith("shard.bin?***")
