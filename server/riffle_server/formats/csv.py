@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -20,6 +21,7 @@ from riffle_server.formats.text_file import FindEdge, Run, TextFile
 from riffle_server.formats.text_format import COMMON_OPTIONS, TextFormat, piece_of, with_compressions
 
 _OPTIONS = ("delimiter", "quote", "header", "skip_rows", "column_names", "types", "decimal", "nulls")
+_TOTALS = re.compile(r"(Grand [Tt]otal|Totals?|TOTALS?):?")
 _dialect = lru_cache(Dialect)  # keeps its compiled patterns
 
 
@@ -57,9 +59,16 @@ class Csv(TextFormat):
     def scan_text(self, text: TextFile) -> tuple[pa.Schema, list[Piece], dict[str, Any]]:
         try:
             return self._scan_with(text, '"' if self._quote is None else self._quote)
-        except _ReadWithoutQuotes:
-            text.rewind()
+        except _ReadWithoutQuotes as retry:
+            with_quotes = retry.__cause__
+        text.rewind()
+        try:
             return self._scan_with(text, "")
+        except QuotesMayBeText as error:
+            # Neither reading works. The one that got further is more likely the writer's.
+            if isinstance(with_quotes, QuotesMayBeText) and with_quotes.line > error.line:
+                raise with_quotes from None
+            raise
 
     def edge_finder(self, details: Mapping[str, Any]) -> FindEdge:
         return _dialect(*details["dialect"]).find_edge
@@ -93,9 +102,9 @@ class Csv(TextFormat):
             try:
                 splitter.check_quotes(run)
                 cells, run_is_tidy = splitter.split(run)
-            except QuotesMayBeText:
+            except QuotesMayBeText as error:
                 if undecided:
-                    raise _ReadWithoutQuotes from None
+                    raise _ReadWithoutQuotes from error
                 raise
             if not cells:
                 continue
@@ -138,6 +147,7 @@ class _Columns:
         self._stated = {str(name): pa.type_for_alias(alias) for name, alias in stated.items()}
         self._kinds: dict[str, set[str]] = {name: set() for name in self.names}
         self._questions: dict[str, DataError] = {}
+        self._totals: DataError | None = None  # set while the last row seen looks like a row of totals
 
     def add(self, run: Run, columns: list[pa.Array]) -> None:
         for (name, kinds), cells in zip(self._kinds.items(), columns, strict=True):
@@ -147,8 +157,12 @@ class _Columns:
                 kinds.add(self._cells.kind_of(cells))
                 if "ambiguous" in kinds and name not in self._questions:
                     self._questions[name] = self._question(run, name, cells)
+        if rows := len(columns[0]):
+            self._totals = self._question_about_totals(run, rows - 1, columns)
 
     def schema(self, path: str) -> pa.Schema:
+        if self._totals:
+            raise self._totals
         if self.names and (unknown := self._stated.keys() - self._kinds.keys()):
             raise DataError(
                 f"{path} has no column {min(unknown)!r}, which the format's option `types` names. "
@@ -189,4 +203,18 @@ class _Columns:
             row,
             f"{cells[row].as_py()[:60]!r} in column {name!r} may have a decimal comma or a thousands separator, or be "
             f'text. Set the format\'s option `decimal` to "," or ".", or set `types: {{{name}: string}}`',
+        )
+
+    def _question_about_totals(self, run: Run, row: int, columns: list[pa.Array]) -> DataError | None:
+        name = self.names[0]
+        if name in self._stated or not _TOTALS.fullmatch(columns[0][row].as_py()):
+            return None
+        kinds = {self._cells.kind_of(cells[row:]) for cells in columns[1:]}
+        if "text" in kinds or kinds <= {"null"}:
+            return None
+        return self._splitter.error_at(
+            run,
+            row,
+            "the last line seems to hold totals, not a sample. Remove it, or keep it with the format's option "
+            f"`types: {{{name}: string}}`",
         )

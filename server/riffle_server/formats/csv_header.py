@@ -92,10 +92,15 @@ def _read(body: bytes, dialect: Dialect, find_title: bool) -> _Reading:
     records = _sample(body, dialect)
     first = _title_length(records) if find_title else 0
     kept = [record for record in records[first:] if record.filled]
-    spaced = [cell.startswith(b" ") for record in kept for cell in record.cells[1:] if cell]
-    if not dialect.spaced and len(kept) > 1 and len(kept[0].cells) > 1 and spaced and all(spaced):
+    if not dialect.spaced and _spaced_share(kept[:1]) == 1 and _spaced_share(kept[1:]) >= 0.5:
         return _read(body, replace(dialect, spaced=True), find_title)
     return _Reading(dialect, kept)
+
+
+def _spaced_share(records: list[Record]) -> float:
+    """The share of delimiters that a space follows."""
+    spaced = [cell.startswith(b" ") for record in records for cell in record.cells[1:] if cell]
+    return sum(spaced) / max(len(spaced), 1)
 
 
 def _sample(body: bytes, dialect: Dialect) -> list[Record]:
@@ -137,8 +142,8 @@ def _doubt_about(header: Record, rows: list[Record]) -> str | None:
         if len(header.cells) > 1 and name.strip() and column.count(name) > 1:
             return f"{name.decode(errors='replace')[:40]!r} is also a value of its column"
     numeric = [column for column in columns if len(column) > 2 and all(map(_NUMBER.fullmatch, column[1:]))]
-    labels = {column[0].strip() for column in numeric}
-    if len(labels - {b""}) > 1 and not any(map(_NUMBER.fullmatch, labels)):
+    labels = {column[0].strip() for column in numeric} - {b""}
+    if labels and (len(labels) > 1 or not rows[0].cells[0]) and not any(map(_NUMBER.fullmatch, labels)):
         return "the next line has words above the numbers, like a second header or a line of units"
     return None
 

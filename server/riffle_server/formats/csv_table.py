@@ -18,6 +18,8 @@ from riffle_server.formats.text_file import Run, count_lines
 class QuotesMayBeText(DataError):
     """The run cannot be read with quoting, but may well be without."""
 
+    line = 0
+
 
 class Splitter:
     def __init__(self, path: str, dialect: Dialect, width: int) -> None:
@@ -61,10 +63,11 @@ class Splitter:
 
     def check_quotes(self, run: Run) -> None:
         if (offset := self._dialect.first_bad_quote(run.data)) is not None:
-            raise QuotesMayBeText(
-                f"{self._path}, line {run.line_at(offset)}: a quote opens a cell but does not close it. The file may "
+            raise self._unreadable(
+                run.line_at(offset),
+                "a quote opens a cell but does not close it. The file may "
                 "be cut short. Double the quotes inside quoted cells, or if quotes are ordinary text in this file, "
-                "set the format's option `quote: none`."
+                "set the format's option `quote: none`.",
             )
 
     def check_not_merged(self, run: Run, rows: int) -> None:
@@ -88,6 +91,11 @@ class Splitter:
         record = next(islice((record for record in self._dialect.records(run.data) if record.filled), row, None))
         return DataError(f"{self._path}, line {run.line_at(record.start)}: {message}.")
 
+    def _unreadable(self, line: int, message: str) -> QuotesMayBeText:
+        error = QuotesMayBeText(f"{self._path}, line {line}: {message}")
+        error.line = line
+        return error
+
     def _split_in_python(self, run: Run) -> list[pa.Array]:
         rows = []
         for record in self._dialect.records(run.data):
@@ -95,10 +103,11 @@ class Splitter:
                 continue
             if len(record.cells) != self._width:
                 text = run.data[record.start : record.stop][:60].decode(errors="ignore").rstrip("\r\n")
-                raise QuotesMayBeText(
-                    f"{self._path}, line {run.line_at(record.start)}: {text!r} has {len(record.cells)} cells, but the "
+                raise self._unreadable(
+                    run.line_at(record.start),
+                    f"{text!r} has {len(record.cells)} cells, but the "
                     f"header has {self._width}, with {self._dialect.delimiter!r} as the delimiter. Fix the line, "
-                    "quoting cells that hold the delimiter, or set the format's option `delimiter` or `skip_rows`."
+                    "quoting cells that hold the delimiter, or set the format's option `delimiter` or `skip_rows`.",
                 )
             rows.append(record.cells)
         return [pa.array([row[index] for row in rows], pa.string()) for index in range(self._width)]

@@ -11,10 +11,12 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from itertools import islice
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
 from riffle import DataError
@@ -97,12 +99,17 @@ def _parse_if_like(run: Run, root: Place) -> pa.Array | None:
     """The run's rows, if they are sure to fit the types seen so far."""
     if not root.fields or (root.places > 100 and run.data.count(b"{") * root.places > _MAX_CELLS):
         return None
+    # Older versions of Arrow stop at a NUL, take a bare null for a row, and let a lone surrogate through.
+    if b"\0" in run.data or not re.match(rb"\s*\{", run.data):
+        return None
     schema = pa.schema(root.type())
     try:
         rows = _parse_with_arrow(pa.py_buffer(run.data), schema, "error").to_struct_array().combine_chunks()
+        rows.validate(full=True)
     except pa.ArrowInvalid:
         return None
-    return None if root.in_doubt(rows) else rows
+    only_nulls = reduce(pc.and_, (column.is_null() for column in rows.flatten()))
+    return None if only_nulls.true_count or root.in_doubt(rows) else rows
 
 
 def _parse_with_arrow(data: pa.Buffer, schema: pa.Schema, other_keys: str) -> pa.Table:

@@ -57,11 +57,11 @@ def test_a_zstd_window_of_two_gibibytes_is_read_unless_the_option_forbids_it(tmp
         JsonLines({"max_window": "128MiB"}).scan(shard)
 
 
-def test_a_bomb_is_refused(tmp_path, monkeypatch):
+@compressors
+def test_a_bomb_is_refused(tmp_path, monkeypatch, compress):
     monkeypatch.setattr(compression, "MAX_ROW_BYTES", 1 << 20)
-    monkeypatch.setattr(compression, "MAX_EXPANSION", 500)
-    with pytest.raises(DataError, match="expands more than 500 times"):
-        list(Content(shard_at(tmp_path / "any", gzip.compress(bytes(4 << 20))).file))
+    with pytest.raises(DataError, match="expands more than 1,000 times"):
+        list(Content(shard_at(tmp_path / "any", compress(bytes(8 << 20))).file))
 
 
 @compressors

@@ -50,6 +50,7 @@ SAVED = {
     "trailing in rows": HEADER + "\n" + BODY.replace("\r\n", ",\r\n"),
     "trailing in header": HEADER + ",\n" + BODY,
     "padded header": HEADER.replace(",", " , ") + "\n" + BODY,
+    "spaces but before quotes": written(delimiter="^").replace('^"', ',"').replace("^", ", "),
     "spaces": written(delimiter="^", quoting=csv.QUOTE_ALL).replace("^", ", "),
 }
 
@@ -120,6 +121,11 @@ def test_a_shard_of_numbers_is_read_as_written_when_another_holds_text(tmp_path)
     assert read_rows(Csv(), numbers, replace(scan, schema=schema), ["x"]) == [{"x": "1.50"}, {"x": ""}]
 
 
+def test_a_cell_of_twenty_megabytes_arrives_whole(read):
+    rows = [{"id": n, "text": "one, two\n" * (2_200_000 if n == 1 else 1)} for n in range(3)]
+    assert read(written(rows)) == rows
+
+
 def test_repeated_and_missing_names_are_numbered(read):
     assert read(",a,a,a_2\n1,2,3,4\n") == [{"column_1": 1, "a": 2, "a_3": 3, "a_2": 4}]
 
@@ -139,6 +145,11 @@ def test_quotes_in_a_tsv_without_quoting_are_text(read, monkeypatch, texts):
     assert [row["text"] for row in read(content, Tsv)] == texts
 
 
+def test_a_broken_tsv_is_blamed_on_the_broken_line_and_not_on_its_quoting(read):
+    with pytest.raises(DataError, match="line 3: 'broken'"):
+        read('a\tb\n1\t"x\ty"\nbroken\n', Tsv)
+
+
 def test_a_tsv_that_a_spreadsheet_quoted_is_unquoted(read):
     assert read(written(delimiter="\t"), Tsv) == ROWS
 
@@ -151,6 +162,7 @@ def test_a_tsv_that_a_spreadsheet_quoted_is_unquoted(read):
         ("a\tb\nx\t3,17\n", "`types: {b: string}`", {"types": {"b": "string"}}, [["x", "3,17"]]),
         ("x,1\ny,2\n", "line 1: .*`column_names`", {"column_names": ["a", "b"]}, [["x", 1], ["y", 2]]),
         ("a,b\na,c\na,d\n", "line 1: .*'a' is also a value", {"header": False}, [["a", "b"], ["a", "c"], ["a", "d"]]),
+        ("a,b\nx,1\nTotal,1\n", "line 3: .*totals", {"types": {"a": "string"}}, [["x", 1], ["Total", 1]]),
         ("0,1\n5,6\n", "`header: true`", {"header": True}, [[5, 6]]),
         ("a,b\nkg,m\n1,2\n3,4\n", "units", {"skip_rows": 2, "column_names": ["a", "b"]}, [[1, 2], [3, 4]]),
         ('a,b\n"x" y,z\n', "line 2: a quote .*`quote: none`", {"quote": "none"}, [['"x" y', "z"]]),

@@ -52,6 +52,7 @@ def test_an_array_cut_anywhere_is_an_error(tmp_path, monkeypatch):
     [
         ('[\n{"a": 1},\n"text"]', "line 3: a row must be a JSON object"),
         ('[\n{"a": 1},\n{"a": }]', "line 3: the row is not valid JSON"),
+        ("[" + '{"a": 1},\n' * 20 + "null]", "line 21: a row must be a JSON object"),
         ('[{"a": 1}]\n[{"a": 2}]', "line 2: more follows the end of the array"),
         ('{"version": 1, "data": [{"a": 1}]}', "holds one object.*`format: jsonl`"),
         ('{"a": {"0": 1, "1": 2}, "b": {"0": 3, "1": 4}}', "holds one object"),

@@ -106,6 +106,8 @@ def test_nan_is_not_null(read):
         ('{"a": 1', "not valid JSON"),
         ('{"a": 1,}', "not valid JSON"),
         ("null", "must be a JSON object"),
+        ("\0\0", "must be a JSON object"),
+        ('{"t": "\\udc00"}', "lone surrogate"),
         ("[1]", "must be a JSON object"),
         ('{"a": 1, "a": 2}', "the key 'a' twice"),
         ('{"a": "one"}', "'a' is text here, but a number earlier"),
@@ -120,7 +122,7 @@ def test_nan_is_not_null(read):
         ('{"d": ' + "[" * 100 + "]" * 100 + "}", "nested more than 64"),
         ('{"a": ' + "[" * 200_000 + "]" * 200_000 + "}", "nested more than 64"),
     ],
-    ids=lambda value: value[:20],
+    ids=lambda value: ascii(value[:20]),
 )
 def test_a_bad_line_is_named_with_its_cause(read, monkeypatch, line, cause, block_bytes):
     if len(line) < 10_000:
