@@ -13,10 +13,12 @@ import yaml
 
 from riffle import DataError, RiffleError
 from riffle_server.formats import limits
-from riffle_server.formats.base import Format, Piece, Scan
+from riffle_server.formats.base import Format, Piece, Scan, Shard
 from riffle_server.formats.contract import BrokenContract, check_format
 from riffle_server.formats.registry import BUILT_IN, format_by_name, format_class
+from riffle_server.storage.access import Storage
 from tests.support import array_files, token_files
+from tests.support.format_reading import read_pieces
 
 # Over 1 MiB in all, so that formats which can cut a shard do.
 ROWS = [{"id": number, "text": f"é{number} " + "word" * 4000} for number in range(100)]
@@ -140,6 +142,14 @@ WRITERS = {
 def test_a_built_in_format_keeps_the_contract(tmp_path, name):
     rows = WRITERS[name](tmp_path / name)
     check_format(format_class(format_by_name(name))(), tmp_path / name, rows)
+
+
+@pytest.mark.parametrize("name", ["a.h5", "a.npy", "a.npz", "deflated.npz", "a.tar", "a.mds"])
+def test_arrays_and_archives_give_the_same_rows_from_s3(tmp_path, s3, name):
+    rows, format = WRITERS[name](tmp_path / name), format_class(format_by_name(name))()
+    storage = Storage(s3.options)
+    shard = Shard(storage.file(storage.stat(s3.upload(tmp_path / name))))
+    assert read_pieces(format, shard, format.scan(shard)).to_pylist() == rows
 
 
 def test_no_built_in_format_escapes_the_contract():
