@@ -37,9 +37,8 @@ class Finder:
             return self.storage.stat(path)
         folder = folder_of(path)
         self._lookups[folder] += 1
-        if self._lookups[folder] > _LOOKUPS_BEFORE_LISTING and (found := self.files_in(folder).get(last_part(path))):
-            return found
-        return self.storage.stat(path)
+        listed = self.files_in(folder) if self._lookups[folder] > _LOOKUPS_BEFORE_LISTING else None
+        return listed.get(last_part(path)) if listed else self.storage.stat(path)
 
     def is_folder(self, path: str) -> bool:
         return not is_web(path) and self.storage.is_folder(path)
@@ -53,11 +52,6 @@ class Finder:
                 files = []
             self._folders[folder] = {last_part(file.path): file for file in files}
         return self._folders[folder]
-
-    def companion(self, path: str) -> FileInfo | None:
-        """As `stat`, for a file that is often absent: a listing that is at hand is taken at its word."""
-        listed = self._folders.get(folder_of(path))
-        return listed.get(last_part(path)) if listed else self.stat(path)
 
     def head(self, file: FileInfo, size: int) -> bytes:
         return bytes(self.storage.file(file).read(0, min(size, file.size))) if file.size else b""

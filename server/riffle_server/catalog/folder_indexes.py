@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from riffle import DataError
@@ -20,13 +20,13 @@ _MARKS = {"dataset_dict.json": b'"splits"', "state.json": b'"_data_files"', "ind
 
 
 class FolderIndexes:
-    """Follows the indexes among the files below `root`. The outermost index speaks for all that lies below it."""
+    """Follows the indexes among `candidates` to `files`. The outermost index speaks for all that lies below it."""
 
-    def __init__(self, finder: Finder, root: str, files: Mapping[str, FileInfo]) -> None:
+    def __init__(self, finder: Finder, root: str, files: Mapping[str, FileInfo], candidates: Iterable[str]) -> None:
         self._finder, self._root, self._files = finder, root, files
         self.shards: list[Found] = []
         self._folders: set[str] = set()  # each empty, or ending in a slash
-        indexes = [name for name in files if name.rpartition("/")[2] in INDEX_NAMES]
+        indexes = [name for name in candidates if name.rpartition("/")[2] in INDEX_NAMES]
         for name in sorted(indexes, key=lambda name: (name.count("/"), name)):
             if not self.covers(name):
                 self._follow(name)
@@ -59,7 +59,7 @@ class FolderIndexes:
             elif kind == "state.json":
                 for entry in index["_data_files"]:
                     self._add(self._member(name, entry["filename"]), "arrow", split)
-            elif "version" in index:
+            elif b'"raw_data"' in head or index["shards"] == []:
                 for entry in index["shards"]:
                     self._add(self._mds_shard(name, entry), "mds", None)
             else:
@@ -75,10 +75,10 @@ class FolderIndexes:
                 f"{self._shown(index)} lists shards in Mosaic's {str(entry['format'])[:20]!r} format, which Riffle "
                 "does not read. Write them as MDS."
             )
-        raw, compressed = entry["raw_data"], entry.get("zip_data")
+        raw = entry["raw_data"]
         raw_file = self._files.get(_beside(index, raw["basename"]))
-        use_raw = not compressed or (raw_file is not None and raw_file.size == raw["bytes"])
-        return self._member(index, (raw if use_raw else compressed)["basename"])
+        use_raw = not entry.get("zip_data") or (raw_file is not None and raw_file.size == raw["bytes"])
+        return self._member(index, entry["raw_data" if use_raw else "zip_data"]["basename"])
 
     def _member(self, index: str, listed: str) -> str:
         if (name := _beside(index, listed)) not in self._files:

@@ -8,23 +8,24 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from os.path import commonprefix
 
 from riffle import RecipeError
-from riffle_server.catalog.finder import Found, join
-from riffle_server.catalog.folder_indexes import INDEX_NAMES, FolderIndexes
+from riffle_server.catalog.finder import Found, join, relative_to
+from riffle_server.catalog.folder_indexes import FolderIndexes
 from riffle_server.catalog.manifests import is_manifest, is_named_manifest
+from riffle_server.catalog.patterns import glob_for
 from riffle_server.catalog.recognition import Recognizer, missing_index, missing_tokens, other_half
 from riffle_server.catalog.split_names import hub_prefix, splits_in, splits_named
-from riffle_server.formats.registry import built_in_suffix, how_to_name_a_format
+from riffle_server.formats.registry import how_to_name_a_format
 from riffle_server.recipe.paths import last_part, shown
 from riffle_server.storage.files import FileInfo
 
 _CLUTTER = re.compile(
-    r"""(readme|licen[cs]e|copying|notice|changelog|citation|authors)([._-][\w-]+)?(\.(md|txt|rst|cff))
-    | readme | licen[cs]e | copying | notice | thumbs\.db | desktop\.ini | icon\r | .*:zone\.identifier | .*_\$folder\$
+    r"""readme(([._-][\w-]+)?\.(md|txt|rst))? | licen[cs]e-(mit|apache|bsd|cc|data|code)[\w.-]*
+    | (licen[cs]e|copying|notice|changelog|citation)(\.(md|txt|rst|cff))?
+    | thumbs\.db | desktop\.ini | icon\r | .*:zone\.identifier | .*_\$folder\$
     | cache-[0-9a-f]{16}.*\.arrow  # Hugging Face's results of `map`
     | .*_indexmap_.*\.npy | .*dataset-.*(_index\.npy|-description\.txt)  # Megatron's cached shuffles""",
     re.VERBOSE | re.IGNORECASE,
@@ -34,8 +35,10 @@ _METADATA = re.compile(
     |tokenizer|tokenizer_config)\.json | (merges|requirements|checksums|(md5|sha\d+)sums?)\.txt""",
     re.VERBOSE | re.IGNORECASE,
 )
+_LIST_NAME = re.compile(r"(?<![a-z])(files|list|paths|shards|index)(?![a-z])", re.IGNORECASE)
 _TEXT_FORMATS = ("json", "jsonl", "csv", "tsv", "text")
 _SIDECAR_BYTES = 1 << 20
+_MAX_SIDECARS = 4
 _MAX_MANIFESTS_CHECKED = 16
 
 Kinds = dict[str, list[str]]  # relative names, by format or by an unknown suffix
@@ -60,15 +63,16 @@ class Folder:
 
     def shards(self) -> list[Found]:
         recognizer = self._recognizer
-        indexed = self._files if recognizer.stated in (None, "arrow", "mds") else {}
-        indexes = FolderIndexes(recognizer.finder, self._root, indexed)
+        around = {relative_to(self._root, path): file for path, file in self._around.items()}
+        candidates = self._files if recognizer.stated in (None, "arrow", "mds") else ()
+        indexes = FolderIndexes(recognizer.finder, self._root, around, candidates)
         self.has_index = indexes.any_found
         listed = {shard.relative for shard in indexes.shards}
         names = [name for name in self._files if name not in listed and not _CLUTTER.fullmatch(last_part(name))]
+        names = [name for name in names if _raw_copy(name) == name or _raw_copy(name) not in self._files]
         if self.has_index:
-            self._pass_over(
-                [name for name in names if indexes.covers(name) and _is_stray(name, listed)], "no index lists"
-            )
+            unlisted = [name for name in names if indexes.covers(name) and not _is_expected(name)]
+            self._pass_over(unlisted, "no index lists")
             names = [name for name in names if not indexes.covers(name)]
 
         found = {shard.relative: shard for shard in indexes.shards}
@@ -76,10 +80,9 @@ class Folder:
         for shard in indexes.shards:
             kinds.setdefault(shard.format, []).append(shard.relative)
         chosen = self._choose(kinds)
-        self._pass_over(
-            [name for group in kinds.values() for name in group if name not in chosen and not _is_expected(name)],
-            "do not seem to be data like the rest",
-        )
+        rest = [name for group in kinds.values() for name in group if name not in chosen]
+        is_corpus = not chosen.isdisjoint(kinds.get("text", []))  # where any text might be data
+        self._pass_over([name for name in rest if is_corpus or not _is_expected(name)], "do not seem to be data")
         return [shard for name, shard in found.items() if name in chosen]
 
     def with_splits(self, shards: Sequence[Found], allow_unnamed: bool) -> list[Found]:
@@ -169,8 +172,10 @@ class Folder:
             kinds, [name for names in kinds.values() for name in names if _METADATA.fullmatch(last_part(name))]
         )
         kinds = _without(kinds, [name for names in kinds.values() for name in names if is_named_manifest(name)])
+        lists = [name for name in kinds.get("text", []) if _LIST_NAME.search(last_part(name))]
+        kinds = _without(kinds, filter(self._is_manifest, lists[:_MAX_MANIFESTS_CHECKED]))
         if stated:
-            related = ("tokens", "npy") if stated == "tokens" else (stated,)
+            related = {"tokens": ("tokens", "npy"), "json": ("json", "jsonl")}.get(stated, (stated,))
             if matching := {name for kind in related for name in kinds.get(kind, [])}:
                 return matching
             if stated == "megatron":
@@ -193,34 +198,30 @@ class Folder:
         """Drops files that describe the data, such as labels, statistics and lists of shards."""
         texts = kinds.get("text", [])
         if len(kinds) > 1 and len(texts) <= _MAX_MANIFESTS_CHECKED:
-            finder = self._recognizer.finder
-            lists = [name for name in texts if name.lower().endswith(".md") or is_manifest(finder, self._files[name])]
-            kinds = _without(kinds, lists)
+            kinds = _without(kinds, [name for name in texts if name.lower().endswith(".md") or self._is_manifest(name)])
         if any(kind not in _TEXT_FORMATS and not kind.startswith(".") for kind in kinds):
             small = (name for kind in ("json", "text") for name in kinds.get(kind, []))
             kinds = _without(kinds, [name for name in small if self._files[name].size < _SIDECAR_BYTES])
         if len(kinds) > 1:
             named = {kind: set().union(*splits_named(names).values()) for kind, names in kinds.items()}
             if any("train" in splits for splits in named.values()):
-                kinds = {kind: names for kind, names in kinds.items() if named[kind]}
+                kinds = {kind: names for kind, names in kinds.items() if named[kind] or not _may_describe(kind, names)}
         return kinds
+
+    def _is_manifest(self, name: str) -> bool:
+        return is_manifest(self._recognizer.finder, self._files[name])
 
     def _pass_over(self, names: Sequence[str], reason: str) -> None:
         if names:
             self.notes.append(f"Passed over files in {shown(self._root)} that {reason}: {_some(sorted(names), 3)}.")
 
     def _pattern(self, names: Sequence[str]) -> str:
-        """A `path` for files that are alike."""
-        if len(names) <= 3:
-            paths = [self._quoted(name) for name in names]
-            if len({min(splits, default="") for splits in splits_named(names).values()}) == 1:
-                return paths[0] if len(paths) == 1 else f"[{', '.join(paths)}]"
-        own = [last_part(name) for name in names]
-        start = re.sub(r"[0-9*?\[{].*", "", commonprefix(own))
-        end = commonprefix([(built_in_suffix(name) or _unknown_kind(name).rstrip("."))[::-1] for name in own])[::-1]
-        folders = {name.rpartition("/")[0] for name in names}
-        folder = "**" if len(folders) > 1 else folders.pop()
-        return self._quoted(f"{folder}/{start.removesuffix(end)}*{end}".lstrip("/"))
+        """A `path` that gives these files and keeps their splits."""
+        few = len(names) <= 3 and len({frozenset(splits) for splits in splits_named(names).values()}) == 1
+        if not few and (glob := glob_for(names, [name for name in self._files if not _is_expected(name)])):
+            return self._quoted(glob)
+        paths = [self._quoted(name) for name in names[:20]] + ["..."] * (len(names) > 20)
+        return paths[0] if len(paths) == 1 else f"[{', '.join(paths)}]"
 
     def _path(self, name: str) -> str:
         return shown(join(self._root, name))
@@ -235,15 +236,19 @@ def _unknown_kind(name: str) -> str:
     return suffix[0] if suffix else "."
 
 
+def _may_describe(kind: str, names: Sequence[str]) -> bool:
+    """Whether these could be a few tables about the data, as against the data."""
+    return (kind in _TEXT_FORMATS or kind.startswith(".")) and len(names) <= _MAX_SIDECARS
+
+
 def _is_expected(name: str) -> bool:
     """Whether a file that is not data is too common to need a note."""
     return bool(_METADATA.fullmatch(last_part(name))) or is_named_manifest(name)
 
 
-def _is_stray(name: str, listed: Collection[str]) -> bool:
-    """Whether a file below an index is more than metadata or the other copy of a listed shard."""
-    raw = re.sub(r"\.mds\.\w+$", ".mds", name)
-    return last_part(name) not in INDEX_NAMES and not _is_expected(name) and raw not in listed
+def _raw_copy(name: str) -> str:
+    """What a compressed MDS shard is called once it is unpacked beside itself."""
+    return re.sub(r"\.mds\.\w+$", ".mds", name)
 
 
 def _without(kinds: Kinds, names: Iterable[str]) -> Kinds:

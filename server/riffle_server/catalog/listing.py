@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from riffle import RecipeError
 from riffle_server.catalog.finder import Finder, Found
-from riffle_server.catalog.resolver import Resolver, at
+from riffle_server.catalog.resolver import ManifestLineError, Resolver
 from riffle_server.catalog.shard_names import partitions, shard_names
 from riffle_server.formats.registry import find_format, format_class
 from riffle_server.order.constants import shard_sort_key
@@ -37,26 +37,33 @@ class Listing:
 
 
 def list_shards(source: Source, storage: Storage) -> Listing:
+    try:
+        return _list(source, storage)
+    except RecipeError as error:
+        place = f"{source.place}: " if source.place and not isinstance(error, ManifestLineError) else ""
+        raise RecipeError(f"{place}{error}") from None
+
+
+def _list(source: Source, storage: Storage) -> Listing:
     finder = Finder(storage)
     seen: dict[str, str] = {}
     by_split: dict[str, list[Found]] = defaultdict(list)
     notes: list[str] = []
-    with at(source.place):
-        if source.format.name not in (None, "manifest"):
-            format_class(source.format.name)
-        for split, paths in source.paths.items():
-            resolver = Resolver(finder, source.format, split and canonical_split(split), seen)
-            for path in paths:
-                resolver.add(path)
-            if not resolver.shards:
-                raise RecipeError(f"{shown(paths[0])} holds no shards. Point `path` at the data.")
-            for shard in resolver.shards:
-                by_split[shard.split or "train"].append(shard)
-            notes += resolver.notes
-        names = {shard.format for shards in by_split.values() for shard in shards}
-        choices = {name: FormatChoice(name, source.format.options) for name in sorted(names)}
-        for choice in choices.values():
-            find_format(choice)  # checks the options while the recipe's place is at hand
+    if source.format.name not in (None, "manifest"):
+        format_class(source.format.name)
+    for split, paths in source.paths.items():
+        resolver = Resolver(finder, source.format, split and canonical_split(split), seen)
+        for path in paths:
+            resolver.add(path)
+        if not resolver.shards:
+            raise RecipeError(f"{shown(paths[0])} holds no shards. Point `path` at the data.")
+        for shard in resolver.shards:
+            by_split[shard.split or "train"].append(shard)
+        notes += resolver.notes
+    names = {shard.format for shards in by_split.values() for shard in shards}
+    choices = {name: FormatChoice(name, source.format.options) for name in sorted(names)}
+    for choice in choices.values():
+        find_format(choice)  # checks the options while the recipe's place is at hand
     return Listing(_named(by_split, choices), tuple(dict.fromkeys(notes)))
 
 

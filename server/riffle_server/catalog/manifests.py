@@ -22,7 +22,7 @@ _HEAD_BYTES = 16 << 10
 _SAMPLED_LINES = 8
 _YAML = (".yaml", ".yml")
 _NAMED = re.compile(r"(?<![a-z])(manifest|file_?list)s?(?![a-z])")
-_PATH_LIKE = re.compile(r"[^\s\"<>|]*(/[^\s\"<>|]*[a-zA-Z]|\w\.[a-z]\w{1,8}$|\w/$)[^\s\"<>|]*")
+_PATH_LIKE = re.compile(r"[^\s\"<>|]*(/[^\s\"<>|]*[a-zA-Z]|\w\.[a-z]\w{1,8}$|\w/$|_(document|sentence)$)[^\s\"<>|]*")
 _YAML_START = re.compile(r"-(\s|$)|---|%YAML|\[\s*([\"']|$)|\[[^\]]*,")
 _COMMENT = re.compile(r"\s+#.*")
 
@@ -43,8 +43,10 @@ def is_manifest(finder: Finder, file: FileInfo) -> bool:
         return re.match(r'\s*\[\s*"', text) is not None
     if "\0" in text:
         return False
-    lines = [_bare(line.removeprefix("- ").strip("[], ")) for _, line in _lines(text) if line not in ("---", "[", "]")]
-    lines = lines[:_SAMPLED_LINES]
+    lines = [line.removeprefix("- ") for _, line in _lines(text) if line != "---"]
+    if lines and lines[0].startswith("["):
+        lines = [entry for line in lines for part in line.split(",") if (entry := part.strip("[] "))]
+    lines = [_bare(line) for line in lines[:_SAMPLED_LINES]]
     if lines and 2 * sum(map(_looks_like_a_path, lines)) >= len(lines):
         return True
     return any(_names_data(finder, line, file, roughly=len(lines) < _SAMPLED_LINES) for line in lines)

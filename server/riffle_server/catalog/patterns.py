@@ -6,9 +6,13 @@ import fnmatch
 import itertools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TypeVar
 
 from riffle import RecipeError
+from riffle_server.formats.registry import built_in_suffix
+
+T = TypeVar("T")
 
 MAX_EXPANSION = 2_000_000
 
@@ -78,3 +82,24 @@ class Glob:
             if not used:
                 return None
         return max(used)
+
+
+def glob_for(names: Sequence[str], among: Collection[str]) -> str | None:
+    """A short glob that matches these relative names and, of `among`, no others."""
+    own = [name.rpartition("/")[2] for name in names]
+    end = "".join(shared_start((built_in_suffix(name) or name)[::-1] for name in own))[::-1]
+    start = re.sub(r"[0-9*?\[{].*", "", "".join(shared_start(name.removesuffix(end) for name in own)))
+    folders = [name.split("/")[:-1] for name in names]
+    top = shared_start(folders)
+    above = [*top, "**"] if any(folder != top for folder in folders) else top
+    wanted = set(names)
+    for last in (f"*{end}", f"{start}*{end}", f"*train*{end}", f"*train*/**/*{end}"):
+        glob = Glob(pattern := "/".join([*above, last]))
+        if {name for name in itertools.chain(among, names) if glob.names_used(name)} == wanted:
+            return pattern
+    return None
+
+
+def shared_start(sequences: Iterable[Sequence[T]]) -> list[T]:
+    columns = zip(*sequences, strict=False)
+    return [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]

@@ -40,7 +40,7 @@ class Recognizer:
     def outright(self, file: FileInfo) -> Found:
         """The shard that a file is, or is half of, when a path names it alone."""
         if self.pairs and file.path.lower().endswith(".bin"):
-            if index := other_half(file, self.finder.companion):
+            if index := other_half(file, self.finder.stat):
                 file = index
             elif self.stated:
                 raise missing_index(file)
@@ -49,7 +49,7 @@ class Recognizer:
             raise RecipeError(
                 f"the format of {shown(file.path)} cannot be told from its name or content. {how_to_name_a_format()}"
             )
-        companions = self.companions(file, name, self.finder.companion)
+        companions = self.companions(file, name, self.finder.stat)
         if name == "megatron" and not companions:
             raise missing_tokens(file)
         return Found(folder_of(file.path), last_part(file.path), file, name, companions)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import unicodedata
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 
 from riffle import RecipeError
@@ -17,24 +17,13 @@ from riffle_server.catalog.recognition import Recognizer, missing_index, other_h
 from riffle_server.catalog.split_names import splits_in
 from riffle_server.formats.registry import built_in_suffix
 from riffle_server.recipe.node import suggestion
-from riffle_server.recipe.paths import absolute, absolute_paths, folder_of, is_web, last_part, shown
+from riffle_server.recipe.paths import absolute, absolute_paths, folder_of, is_url, is_web, last_part, shown
 from riffle_server.recipe.values import FormatChoice
 from riffle_server.storage.files import FileInfo
 
 
-class PlacedError(RecipeError):
-    """A RecipeError that already starts with its place."""
-
-
-@contextmanager
-def at(place: str, hint: str = "") -> Iterator[None]:
-    """Starts the RecipeErrors raised inside with `place`, unless a nearer place was given."""
-    try:
-        yield
-    except PlacedError:
-        raise
-    except RecipeError as error:
-        raise PlacedError(f"{place}: {error}{hint}" if place else str(error)) from None
+class ManifestLineError(RecipeError):
+    """Its message starts with a manifest's line, which says more than the recipe's."""
 
 
 class Resolver:
@@ -68,12 +57,17 @@ class Resolver:
                 self._add_file(file, sniff)
             elif finder.is_folder(spelling):
                 self._add_folder(spelling)
-            elif self._recognizer.pairs and (index := finder.stat(f"{spelling}.idx")):
-                self._keep([self._recognizer.outright(index)])
-            else:
+            elif not self._add_pair(spelling):
                 continue
             return True
         return False
+
+    def _add_pair(self, prefix: str) -> bool:
+        """Manifests try this first, since asking a store whether each of their lines is a folder is slow."""
+        is_prefix = self._recognizer.pairs and not self._finder.stat(prefix)
+        if index := self._finder.stat(f"{prefix}.idx") if is_prefix else None:
+            self._keep([self._recognizer.outright(index)])
+        return index is not None
 
     def _add_file(self, file: FileInfo, sniff: bool) -> None:
         stated = self._recognizer.stated
@@ -107,10 +101,14 @@ class Resolver:
         hint = (
             "" if known else f" If {last_part(file.path)} is no manifest but the text to train on, add `format: text`."
         )
-        for written, self._line in manifest_entries(self._finder, file):
-            with at(self._line, hint):
+        for written, line in manifest_entries(self._finder, file):
+            self._line = line
+            try:
                 for path in absolute_paths(written, folder):
-                    self.add(path)
+                    if written.endswith("/") or not self._add_pair(path):
+                        self.add(path)
+            except RecipeError as error:
+                raise ManifestLineError(f"{line}: {error}{hint}") from None
         self._line = ""
 
     def _add_folder(self, root: str) -> None:
@@ -153,8 +151,9 @@ class Resolver:
                 name = relative_to(root, file.path)
                 used = glob.names_used(name)
                 if self._recognizer.pairs and used is None and name.lower().endswith(".idx"):
-                    tokens = other_half(file, by_path.get)
-                    used = glob.names_used(name[:-4]) or (tokens and glob.names_used(relative_to(root, tokens.path)))
+                    used = glob.names_used(name[:-4])  # a pair is matched by its prefix, or by its .bin
+                    if used is None and (tokens := other_half(file, by_path.get)):
+                        used = glob.names_used(relative_to(root, tokens.path))
                 if used:
                     matched[name] = file
                     names_folders |= used <= name.count("/")
@@ -178,7 +177,7 @@ class Resolver:
                 held_out = [shard for shard in shards if shard.split]
                 self.notes.append(
                     f"{len(held_out):,} of the files in {shown(path)}, such as {held_out[0].relative}, are named for "
-                    "other splits and left out of training. A list or manifest of files takes them whatever their names."
+                    "other splits and left out of training. A list or manifest takes files whatever their names."
                 )
             return shards
         own = [replace(shard, split=self._split) for shard in shards if (shard.split or "train") == self._split]
@@ -188,9 +187,7 @@ class Resolver:
                 f'as in `path: {{{self._split}: "{shown(shards[0].file.path)}"}}`.'
             )
         if left_out := len(shards) - len(own):
-            self.notes.append(
-                f"{left_out:,} of the files in {shown(path)} are not named for {self._split!r}, and are left out of it."
-            )
+            self.notes.append(f"Split {self._split!r} leaves out {left_out:,} files of {shown(path)} not named for it.")
         return own
 
     def _keep(self, shards: Sequence[Found]) -> None:
@@ -212,11 +209,13 @@ class Resolver:
 
 
 def _spellings(path: str) -> list[str]:
-    """The path, then as it would be meant if it was typed on Windows or if its accents are composed another way."""
+    """The path, then what it means if typed on Windows, with accents composed another way, or in a UTF-8 locale."""
     forward = absolute(path.replace("\\", "/"), "/") if "\\" in path else path
-    return list(
-        dict.fromkeys([path, forward, unicodedata.normalize("NFC", forward), unicodedata.normalize("NFD", forward)])
-    )
+    if forward.isascii():
+        return list(dict.fromkeys([path, forward]))
+    forms = [forward, unicodedata.normalize("NFC", forward), unicodedata.normalize("NFD", forward)]
+    on_disk = [] if is_url(path) else [os.fsdecode(form.encode(errors="replace")) for form in forms]
+    return list(dict.fromkeys([path, *forms, *on_disk]))
 
 
 def _no_shards(path: str, files: Sequence[FileInfo]) -> RecipeError:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from os.path import commonprefix
 from urllib.parse import unquote
 
 from riffle_server.catalog.finder import Found
+from riffle_server.catalog.patterns import shared_start
 from riffle_server.recipe.paths import shown
 
 Partition = dict[str, int | str | None]
@@ -42,7 +42,7 @@ def partitions(splits: Sequence[Sequence[Found]]) -> list[Partition]:
 def _partition_texts(shards: Sequence[Found]) -> Iterator[dict[str, str | None]]:
     """The key=value folders below the deepest folder that holds all roots."""
     roots = {root: root.split("/") for root in {shard.root for shard in shards}}
-    shared = len(commonprefix(list(roots.values())))
+    shared = len(shared_start(roots.values()))
     for shard in shards:
         folders = [*roots[shard.root][shared:], *shard.relative.split("/")[:-1]]
         pairs = (folder.split("=", 1) for folder in folders if folder.find("=") > 0)

@@ -19,7 +19,7 @@ PLUGIN_GROUP = "riffle.formats"
 
 
 def _or_compressed(*suffixes: str) -> tuple[str, ...]:
-    return tuple(suffix + compression for suffix in suffixes for compression in ("", ".gz", ".zst", ".zstd"))
+    return tuple(suffix + compression for suffix in suffixes for compression in ("", ".gz", ".gzip", ".zst", ".zstd"))
 
 
 BUILT_IN: Mapping[str, tuple[str, tuple[str, ...]]] = {

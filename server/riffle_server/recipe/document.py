@@ -109,12 +109,16 @@ def _syntax_error(error: yaml.YAMLError, text: str, file_name: str) -> RecipeErr
         line = text.count("\n", 0, control.start() if control else 0) + 1
         return RecipeError(f"{file_name} line {line}: it holds a control character. Save it as plain UTF-8 text.")
     line = error.problem_mark.line + 1
+    if "nesting depth" in (error.problem or ""):  # newer parsers have a limit of their own, and look ahead
+        return RecipeError(f"{file_name} line {line}: {_TOO_DEEP}")
     problem = re.sub(r"(?<=character) ['\"].*|, but (found|got) .*| '!.*", "", error.problem or "")
     if error.context_mark is not None and error.context_mark.line + 1 != line:
         problem += f", in what starts on line {error.context_mark.line + 1}"
     written = "".join(text.split("\n")[line - 1 : line])
     if re.match(r" *\t", written):
         fix = "Indent with spaces, not tabs."
+    elif "\xa0" in text:
+        fix = "The file holds no-break spaces, as text copied from a web page does. Replace them with plain ones."
     elif "escape" in problem or "hex" in problem:
         fix = "Write paths with /, or put text that holds backslashes in single quotes."
     else:

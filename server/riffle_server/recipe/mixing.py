@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from fractions import Fraction
 
-from riffle_server.recipe.node import Node, parse_number, suggestion
+from riffle_server.recipe.node import Node, normal_name, parse_number, suggestion
 from riffle_server.recipe.values import EpochRule, Group, Mix, MixRule, ScheduleEntry
 
 _MIX_WORDS: tuple[MixRule, ...] = ("proportional", "equal", "round_robin")
@@ -66,7 +66,10 @@ def _groups_above(group: Group, above: tuple[str, ...] = ()) -> dict[str, tuple[
 
 
 def _weights(node: Node, groups_above: dict[str, tuple[str, ...]]) -> dict[str, Fraction]:
-    entries = node.entries("weights by name, such as {web: 0.7, code: 0.3}")
+    written = node.entries("weights by name, such as {web: 0.7, code: 0.3}")
+    entries = {normal_name(name): entry for name, entry in written.items()}
+    if len(entries) < len(written):
+        raise node.error("a name is given twice, in two spellings. Keep one.")
     for name, entry in entries.items():
         if name not in groups_above:
             raise entry.error(f"no source or group has this name. {_names_to_use(name, groups_above)}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -26,6 +27,11 @@ def parse_number(text: str) -> Fraction | None:
         return Fraction(match[1]) / (100 if match[2] else 1) if match else None
     except (ValueError, ZeroDivisionError):
         return None
+
+
+def normal_name(name: str) -> str:
+    """A source's name seeds its shuffle, so it must not depend on how an editor composes accents."""
+    return unicodedata.normalize("NFC", name.strip())
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -35,8 +36,10 @@ def parse_recipe_text(raw: bytes, base: str, name: str, file_name: str) -> Recip
 def recipe_for_data(path: str) -> Recipe:
     """The recipe of one unnamed source. A relative path starts at the working folder."""
     base = "/" if path.startswith("/") else str(Path.cwd())
-    name = parse_recipe({"sources": [path]}, base, "the path").sources[0].name
-    return parse_recipe({"sources": [path]}, base, name)
+    recipe = parse_recipe({"sources": [path]}, base, "the path")
+    name = recipe.sources[0].name
+    source = replace(recipe.sources[0], place=f"source {name!r}")  # there is no recipe file to point into
+    return replace(recipe, name=name, top=replace(recipe.top, members=(source,), place=source.place))
 
 
 def is_recipe_text(raw: bytes) -> bool:

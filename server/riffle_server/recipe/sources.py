@@ -8,7 +8,7 @@ from typing import Any
 
 from riffle_server.recipe.blend import blend_sources
 from riffle_server.recipe.mixing import parse_mix
-from riffle_server.recipe.node import Fields, Node
+from riffle_server.recipe.node import Fields, Node, normal_name
 from riffle_server.recipe.paths import absolute_paths, shown
 from riffle_server.recipe.settings import SOURCE_SETTINGS, inherit, source_arguments
 from riffle_server.recipe.splits import by_split
@@ -125,11 +125,11 @@ class SourceParser:
 
 def _name_from_path(path: str, parts: int = 1) -> str:
     name = "/".join([part for part in shown(path).split("://")[-1].split("/") if part][-parts:])
-    return name.encode(errors="replace").decode() or "data"
+    return normal_name(name.encode(errors="replace").decode()) or "data"
 
 
 def _name(node: Node) -> str:
-    name = node.text("a name").strip()
+    name = normal_name(node.text("a name"))
     if (
         not name
         or any(part.startswith("#") for part in name.split("/"))

@@ -1,0 +1,398 @@
+import json
+import random
+import re
+from fractions import Fraction
+from pathlib import Path
+
+import pytest
+import yaml
+
+from riffle import RecipeError
+from riffle_server.recipe.parse import is_recipe_text, parse_recipe, parse_recipe_text, recipe_for_data
+from riffle_server.recipe.values import Condition, FormatChoice, Mix, Pack, Shuffle, Splits, Template, Tokenize
+
+FULL = """\
+seed: 7
+by: tokens
+epoch: 1e6
+mix: {temperature: 2, cap: 65_536}
+shuffle: {window: 1GiB}
+splits: {train: 98, val: 2}
+pack: {length: 2048, method: best_fit, too_long: truncate, shift: true, eos: 0, pad: 1}
+tokenize: {tokenizer: gpt2}
+on_error: skip
+accept_changes: [weights, data]
+schedule:
+  - {at: 1000, weights: {café: 0.1, tasks/gap: 0.9}}
+  - {at: 2000, mix: equal}
+sources:
+  - name: café
+    path: [web/, "s3://corpus/more/"]
+    scale: 2
+    format: {name: tokens, dtype: uint16}
+    expect: {rows: 7473, tokens: 1361845}
+    storage: {anon: true}
+  - name: tasks
+    mix: {unimax: {budget: 1000, max_passes: 4}}
+    shuffle: false
+    columns: [input]
+    sources:
+      - name: gap
+        path: {train: gap-development.tsv, valid: gap-validation.tsv}
+        where: [[score, ">=", 3], [lang, in, [en, no]]]
+        template: {input: "{{x}} {Pronoun-offset}"}
+      - other.jsonl
+"""
+
+
+def parse(text):
+    return parse_recipe_text(text.encode(), "/base", "mix", "mix.yaml")
+
+
+def source(keys):
+    return parse(f"sources: [{{path: a, {keys}}}]").sources[0]
+
+
+def test_every_key_reaches_its_value():
+    recipe = parse(FULL)
+    web, gap, other = recipe.sources
+
+    assert (recipe.seed, recipe.by, recipe.epoch, recipe.skip_damaged) == (7, "tokens", 1_000_000, True)
+    assert recipe.accept_changes == {"weights", "data"}
+    assert recipe.pack == Pack(2048, "input_ids", "best_fit", "truncate", True, 0, 1)
+    assert recipe.top.mix == Mix("temperature", 2, 65536)
+    assert recipe.top.members[1].mix == Mix("unimax", budget=1000, max_passes=4)
+    assert [(entry.at, entry.weights, entry.mix) for entry in recipe.schedule] == [
+        (1000, {"café": Fraction(1, 10), "tasks/gap": Fraction(9, 10)}, None),
+        (2000, None, Mix("equal")),
+    ]
+    assert web.paths == {None: ("/base/web", "s3://corpus/more")}
+    assert (web.scale, web.expect_rows, web.expect_tokens, web.storage) == (2, 7473, 1361845, {"anon": True})
+    assert web.format == FormatChoice("tokens", {"dtype": "uint16"})
+    assert gap.paths == {"train": ("/base/gap-development.tsv",), "validation": ("/base/gap-validation.tsv",)}
+    assert gap.where == ((Condition("score", ">=", 3), Condition("lang", "in", ("en", "no"))),)
+    assert gap.templates == (Template("input", ("{x} ", ""), ("Pronoun-offset",)),)
+    assert (other.key, other.name, other.place) == (
+        "tasks/#1",
+        "tasks/other.jsonl",
+        "mix.yaml line 30, sources[1].sources[1]",
+    )
+
+
+def test_a_source_inherits_from_the_nearest_level_that_sets_a_key():
+    web, gap, _ = parse(FULL).sources
+
+    assert (web.shuffle, gap.shuffle) == (Shuffle(window=2**30), Shuffle(enabled=False))
+    assert (web.columns, gap.columns) == (None, (("input", "input"),))
+    assert web.tokenize == gap.tokenize == Tokenize("gpt2")
+    assert gap.splits == Splits((("train", Fraction(49, 50)), ("validation", Fraction(1, 50))), "hash")
+
+
+@pytest.mark.parametrize("off", ["null", "false"])
+def test_a_source_turns_off_what_it_would_inherit(off):
+    text = f"splits: 9,1\ntokenize: {{tokenizer: gpt2}}\nsources: [{{path: a, splits: {off}, tokenize: {off}}}]"
+    (only,) = parse(text).sources
+    assert (only.splits, only.tokenize) == (None, None)
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        FULL.encode("utf-8-sig"),
+        FULL.encode("utf-16"),
+        FULL.encode("utf-16-le"),
+        FULL.encode("utf-16-be"),
+        FULL.encode("cp1252"),
+        FULL.replace("name: café", "name: cafe\u0301").encode(),
+        FULL.replace("\n", "\r\n").encode(),
+        FULL.replace("\n", "\r").encode(),
+        f"---\n{FULL}---\n".encode(),
+        FULL.replace("seed: 7", 'seed: "7"').replace("0.1,", "10%,").replace("true", "Yes").encode(),
+        json.dumps(yaml.safe_load(FULL.replace("no]", "'no']")), indent="\t").encode(),
+    ],
+    ids=range(11),
+)
+def test_a_recipe_means_the_same_however_it_was_saved(raw):
+    assert parse_recipe_text(raw, "/base", "mix", "mix.yaml") == parse(FULL)
+    assert is_recipe_text(raw)
+
+
+def test_a_recipe_means_the_same_without_libyaml(monkeypatch):
+    expected = parse(FULL)
+    monkeypatch.delattr(yaml, "CSafeLoader", raising=False)
+    assert parse(FULL) == expected
+
+
+def test_json_with_escaped_emoji_loads():
+    assert parse(json.dumps({"sources": [{"name": "😀", "path": "a"}]})).sources[0].name == "😀"
+
+
+def test_a_dict_may_hold_paths_tuples_and_floats():
+    data = {"sources": ({"path": Path("a"), "weight": 0.1}, {"path": "/b", "weight": Fraction(9, 10)})}
+    assert [(one.paths[None], one.weight) for one in parse_recipe(data, "s3://bucket/x", "mix").sources] == [
+        (("s3://bucket/x/a",), Fraction(1, 10)),
+        (("/b",), Fraction(9, 10)),
+    ]
+
+
+@pytest.mark.parametrize("name", ["no", "007", "1.10", "true", "1e3", "2024-01-01", "1_000"])
+def test_a_name_stays_as_it_was_written(name):
+    recipe = parse(f"sources: [{{name: {name}, path: a}}]\nschedule: [{{at: 0, weights: {{{name}: 1}}}}]")
+    assert recipe.sources[0].name == name
+    assert recipe.schedule[0].weights == {name: 1}
+
+
+def test_unnamed_sources_get_distinct_names_and_are_keyed_by_place():
+    sources = parse("sources: [web/, en/train.csv, de/train.csv, x, x, 'https://u:pw@host/y.csv?sig=1']").sources
+    assert [one.name for one in sources] == ["web", "en/train.csv", "de/train.csv", "x", "x-5", "y.csv"]
+    assert [one.key for one in sources] == ["#0", "#1", "#2", "#3", "#4", "#5"]
+
+
+def test_anchors_and_merges_share_settings():
+    first, second = parse("sources:\n- &a {name: a, path: x, columns: [t]}\n- {<<: *a, name: b}").sources
+    assert (second.name, second.paths, second.columns) == ("b", first.paths, first.columns)
+
+
+def test_proportions_get_a_note_only_if_they_do_not_sum_to_one():
+    text = "datasets: [{{path: a, target_proportion: 0.6}}, {{path: b, target_proportion: {}}}]"
+    assert parse(text.format(0.4)).notes == ()
+    assert "sum to 0.9" in parse(text.format(0.3)).notes[0]
+
+
+def test_a_scale_that_changes_nothing_gets_a_note():
+    assert "no effect" in parse("mix: equal\nsources: [{path: a, scale: 2}]").notes[0]
+
+
+@pytest.mark.parametrize(
+    "blend", ["30 a 70 b", "a 30 b 70", "[30, a, 70, b]", "['30', a, '70', b]", "[[a, 30], [b, 70]]", "[30 a, 70 b]"]
+)
+def test_a_blend_loads_in_any_of_its_forms(blend):
+    recipe = parse(f"blend: {blend}")
+    assert [(one.paths[None], one.weight) for one in recipe.sources] == [(("/base/a",), 30), (("/base/b",), 70)]
+    assert recipe.top.mix.rule == "weights"
+
+
+def test_a_blend_of_paths_alone_is_proportional():
+    recipe = parse("blend: a b")
+    assert ([one.name for one in recipe.sources], recipe.top.mix.rule) == (["a", "b"], "proportional")
+
+
+@pytest.mark.parametrize("written", ['"969,30,1"', '"969, 30, 1"', "969/30/1", "[969, 30, 1]", "96.9% 3% 0.1%"])
+def test_megatron_splits_cut_ranges(written):
+    shares = (("train", Fraction(969, 1000)), ("validation", Fraction(30, 1000)), ("test", Fraction(1, 1000)))
+    assert source(f"splits: {written}").splits == Splits(shares, "range")
+
+
+def test_split_by_is_inherited_apart_from_the_shares():
+    (only,) = parse("split_by: range\nsources: [{path: a, splits: {train: 1, test: 0}}]").sources
+    assert only.splits == Splits((("train", 1),), "range")
+
+
+def test_lists_of_conditions_are_alternatives():
+    assert source("where: [[[a, '=', 007]], [[b, not in, [1, 2.5]], [c, '!=', null]]]").where == (
+        (Condition("a", "==", "007"),),
+        (Condition("b", "not in", (1, 2.5)), Condition("c", "!=", None)),
+    )
+
+
+@pytest.mark.parametrize(
+    ("written", "eos"), [("", None), (", eos: null", False), (", eos: false", False), (", eos: 0", 0)]
+)
+def test_eos_can_be_left_alone_turned_off_or_zero(written, eos):
+    assert parse(f"sources: [a]\npack: {{length: 8{written}}}").pack.eos is eos
+
+
+def test_a_tokenizer_is_a_path_only_if_it_looks_like_one(tmp_path):
+    (tmp_path / "mine").mkdir()
+
+    def tokenizer(name):
+        recipe = parse_recipe({"sources": ["a"], "tokenize": {"tokenizer": name}}, str(tmp_path), "mix")
+        return recipe.sources[0].tokenize.tokenizer
+
+    assert [tokenizer(name) for name in ("org/model", "t.json", "./t", "mine")] == [
+        "org/model",
+        f"{tmp_path}/t.json",
+        f"{tmp_path}/t",
+        f"{tmp_path}/mine",
+    ]
+
+
+def test_paths_become_absolute(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    (only,) = parse("sources: [{path: [~/a, ../b, 'file:///c/./d/', 's3://k/x/../y', 'e{0..1}.tar::f.tar']}]").sources
+    assert only.paths[None] == ("/home/me/a", "/b", "/c/d", "s3://k/y", "/base/e{0..1}.tar", "/base/f.tar")
+
+
+def test_a_path_to_data_is_a_recipe_of_one_source(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recipe = recipe_for_data("web/")
+    assert [(one.key, one.name, one.paths) for one in recipe.sources] == [("#0", "web", {None: (f"{tmp_path}/web",)})]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "expected a recipe"),
+        ("seed: 1", "it has no sources"),
+        ("sources: []", "line 1, sources: expected a list"),
+        ("sources:\n- path: a\n  wieght: 1", r"line 3, sources\[0\]: unknown key 'wieght'. Did you mean 'weight'"),
+        ("sources: [a]\nseed: 1\nseed: 2", "line 3: 'seed' was already given on line 2"),
+        ('{"sources": ["a"], "seed": 1, "seed": 2}', "already given"),
+        ("sources:\n\t- a", "line 2: .*not tabs"),
+        ("sources:\n- path: *.jsonl", "line 2: .*Put quotes"),
+        ("sources: [a]\n---\nsources: [b]", "line 3: a second document"),
+        ("sources: !!python/object/apply:os.getcwd []", "tags are not read"),
+        ("sources: [a]\nblend: a", "cannot both be given"),
+        ("sources: [{name: a}]", "no `path`"),
+        ("sources: [{name: a, path: x}, {name: a, path: y}]", r"sources\[1\]: the name 'a' is taken"),
+        ("sources: [{name: '#1', path: x}, y]", "does not start with #"),
+        ("sources: [{path: a, weight: -1}]", r"sources\[0\].weight: expected a number that is 0 or more"),
+        ("sources: [{path: a, weight: .inf}]", "weight: expected a number"),
+        ("sources: [{path: a, weight: 1e999}]", "weight: expected a number"),
+        ("sources: [{path: a, weight: true}]", "weight: expected a number"),
+        ("sources:\n- path: a\n  weight: 0,6", "Write decimals as 0.5"),
+        ("sources: [{path: a, weight: 0}]", "all weights are 0"),
+        ("sources: [{path: a, weight: 1}, b]", r"sources\[1\]: it has no weight"),
+        ("sources: [{path: a, weight: 1}]\nmix: equal", "line 2, mix: .*ignores the weights"),
+        ("sources: [a]\nmix: {temperature: 0}", "mix.temperature: expected a number above 0"),
+        ("sources: [a]\nmix: {temperature: 1, cap: -1}", "mix.cap: expected a number above 0"),
+        ("sources: [a]\nmix: {unimax: {budget: 5}}", "`max_passes` is missing"),
+        ("sources: [a]\nepoch: endles", "Did you mean 'endless'"),
+        ("sources: [a]\nepoch: 1.5", "whole number"),
+        ("sources: [a]\nshuffle: {window: lots}", "shuffle.window: 'lots' is not a size"),
+        ("sources: [a]\nsplits: 0.9", "splits: expected shares"),
+        ("sources: [a]\nsplits: {val: 1, dev: 1}", "another name for 'validation'"),
+        ("sources: [a]\npack: {length: 0}", "pack.length"),
+        ("sources: [a]\nschedule: [{at: 5, mix: equal}, {at: 5, mix: equal}]", r"schedule\[1\].at: .*rising order"),
+        ("sources: [{name: g, sources: [a]}]\nschedule: [{at: 5, weights: {a: 1}}]", "Did you mean 'g/a'"),
+        ("sources: [{name: g, sources: [a]}]\nschedule: [{at: 5, weights: {g: 1, g/a: 1}}]", "not both"),
+        ("sources: [a]\nschedule: [{at: 5, weights: {a: 0}}]", "all weights are 0"),
+        ("sources: [{path: a, where: [[x, like, 1]]}]", r"where\[0\]\[1\]: expected one of"),
+        ("sources: [{path: a, where: [[x, in, en]]}]", "a list after `in`"),
+        ("sources: [{path: a, template: {x: '{a'}}]", "template.x: the { at character 1"),
+        ("sources: [{path: a, template: {x: {a}}}]", "Put quotes"),
+        ("sources: [{path: a, columns: [x, x]}]", "given twice"),
+        ("blend: 30 a 70", "do not pair up"),
+        pytest.param("sources: " + "[" * 50_000, "levels deep", id="nesting"),
+        pytest.param(
+            "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(20)),
+            "once repeats are written out",
+            id="aliases",
+        ),
+        ("sources: &a [*a]", "names no anchor"),
+    ],
+)
+def test_a_mistake_is_told_with_its_place(text, message):
+    with pytest.raises(RecipeError, match=message) as error:
+        parse(text)
+    assert str(error.value).startswith("mix.yaml line ")
+
+
+def test_a_dict_that_holds_itself_is_refused():
+    data = {}
+    data["sources"] = [data]
+    with pytest.raises(RecipeError, match="levels deep"):
+        parse_recipe(data, "/base", "mix")
+
+
+@pytest.mark.parametrize("libyaml", [True, False])
+@pytest.mark.parametrize(
+    "storage",
+    [
+        "hunter2",
+        "[hunter2]",
+        "{secret:hunter2}",
+        "{secret: *hunter2}",
+        "{secret: !hunter2 x}",
+        "{secret: 'hunter2}",
+        "{secret: @hunter2}",
+        "{a: 1}\nsecret:hunter2: 1",
+    ],
+)
+def test_no_message_shows_a_value_under_storage(storage, libyaml, monkeypatch):
+    if not libyaml:
+        monkeypatch.delattr(yaml, "CSafeLoader", raising=False)
+    with pytest.raises(RecipeError) as error:
+        parse(f"sources: [a]\nstorage: {storage}")
+    assert "hunter2" not in str(error.value)
+    assert error.value.__cause__ is None
+
+
+def test_storage_options_keep_their_types():
+    assert source("storage: {key: 12345, anon: no, config_kwargs: {retries: 3}}").storage == {
+        "key": "12345",
+        "anon": False,
+        "config_kwargs": {"retries": 3},
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("blend: a b", True),
+        ("sources:\n\t- broken", True),
+        ('{"datasets": [', True),
+        ("- sources: a", False),
+        ("- a.jsonl\n- b.jsonl", False),
+        ('{"sources": ["x"]}\n{"sources": ["y"]}\n', False),
+        ('[{"sources": ["x"]}]', False),
+        ('{"text": "x"}', False),
+    ],
+)
+def test_a_recipe_is_told_from_manifests_and_data(text, expected):
+    assert is_recipe_text(text.encode()) is expected
+
+
+def test_a_damaged_recipe_is_refused_or_valid():
+    rng = random.Random(1)
+    words = re.findall(r"\w+|\s+|.", FULL)
+    strays = [
+        *words,
+        "null",
+        "[]",
+        "{}",
+        "-1",
+        "1e999",
+        "nan",
+        "&a ",
+        "*a",
+        "!x",
+        "\0",
+        "\t",
+        "%",
+        "~",
+        "1/0",
+        "<<",
+        '""',
+    ]
+    outcomes = set()
+    for _ in range(2000):
+        damaged = list(words)
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(damaged))
+            damaged[at : at + rng.choice([0, 1, 1, 1, 5])] = rng.choices(strays, k=rng.choice([0, 1, 1]))
+        raw = bytearray("".join(damaged).encode())
+        if rng.random() < 0.2:
+            raw[rng.randrange(len(raw))] = rng.randrange(256)
+        try:
+            recipe = parse_recipe_text(bytes(raw), "/base", "mix", "mix.yaml")
+        except RecipeError as error:
+            assert str(error).startswith("mix.yaml line ")
+            outcomes.add("refused")
+            continue
+        outcomes.add("valid")
+        assert (
+            len({one.name for one in recipe.sources}) == len({one.key for one in recipe.sources}) == len(recipe.sources)
+        )
+        for one in recipe.sources:
+            assert all(path.startswith("/") or "://" in path for paths in one.paths.values() for path in paths)
+            assert one.splits is None or sum(share for _, share in one.splits.shares) == 1
+    assert outcomes == {"refused", "valid"}
+
+
+def test_the_recipes_in_the_reference_parse():
+    page = (Path(__file__).parents[3] / "docs" / "recipes.md").read_text()
+    examples = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
+    assert len(examples) >= 4
+    for example in examples:
+        assert parse(example).notes == ()
