@@ -35,7 +35,7 @@ def parse() -> argparse.Namespace:
     add("--rounds", type=int, default=Timing.rounds, help="rounds to take the median of (%(default)s)")
     add("--warm-up", type=float, default=Timing.warm_up, help="seconds before the first round (%(default)s)")
     add("--seconds", type=float, default=Timing.seconds, help="length of a round (%(default)s)")
-    add("--calibrate", action="store_true", help="find each peer's better number of workers again")
+    add("--calibrate", action="store_true", help="find each peer's best workers and threads again")
     add("--work", type=Path, default=environment.default_work(), help="keeps data and peers (%(default)s)")
     add("--out", type=Path, default=Path("build/bench"), help="gets the results (%(default)s)")
     options = parser.parse_args()

@@ -7,21 +7,21 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.loaders import LOADERS, Loader, contender, convert, input_of
+from benchmarks.loaders import LOADERS, Loader, Tuning, contender, convert, input_of
 from benchmarks.measuring import Trial, warm_page_cache
 from benchmarks.results import Figure, Row, Run
 
 
 class Calibration:
-    """The better number of workers for each loader that has a choice, by the loader's key."""
+    """Each loader's fastest tuning, by its key."""
 
     def __init__(self, work: Path, *, redo: bool) -> None:
         self._file = work / "calibration.json"
         self._kept = json.loads(self._file.read_text()) if self._file.exists() else {}
-        self.workers: dict[str, int] = {} if redo else dict(self._kept)
+        self.best = {} if redo else {key: Tuning(*tuning) for key, tuning in self._kept.items()}
 
     def keep(self) -> None:
-        self._file.write_text(json.dumps(self._kept | self.workers, indent=2))
+        self._file.write_text(json.dumps(self._kept | self.best))
 
 
 def compare(loaders: Sequence[Loader], run: Run, calibration: Calibration) -> None:
@@ -32,7 +32,7 @@ def compare(loaders: Sequence[Loader], run: Run, calibration: Calibration) -> No
     loaders = [loader for loader in loaders if loader.key not in run.failures]
     warm_page_cache(*{input_of(loader, run.work) for loader in loaders})
     with ExitStack() as stack:
-        trials: dict[Loader, tuple[int, Trial]] = {}
+        trials: dict[Loader, tuple[Tuning, Trial]] = {}
         for number in range(run.timing.rounds):
             for loader in (loader for loader in loaders if loader.key not in run.failures):
                 with run.attempt(loader.key):
@@ -42,24 +42,23 @@ def compare(loaders: Sequence[Loader], run: Run, calibration: Calibration) -> No
                         trials[loader][1].run_round(run.timing)
                     rate = trials[loader][1].measurement.rates[-1]
                     print(f"round {number + 1}  {loader.key:36}{rate:12,.0f} a second", file=sys.stderr)
-    for loader, (workers, trial) in trials.items():
+    for loader, (tuning, trial) in trials.items():
         if loader.key not in run.failures:
             conversion = convert(loader, run.work) if loader.converts else None
-            run.rows[loader.key] = Row(loader, workers, trial.measurement, conversion)
+            run.rows[loader.key] = Row(loader, tuning, trial.measurement, conversion)
 
 
-def _first_round(loader: Loader, run: Run, calibration: Calibration, stack: ExitStack) -> tuple[int, Trial]:
-    """Starts the loader. If its better number of workers is not known, tries each and keeps the fastest running."""
-    known = calibration.workers.get(loader.key)
+def _first_round(loader: Loader, run: Run, calibration: Calibration, stack: ExitStack) -> tuple[Tuning, Trial]:
+    """Starts the loader. If its best tuning is not known, tries each and keeps the fastest running."""
+    known = calibration.best.get(loader.key)
     trials = {}
-    for workers in [known] if known in loader.workers else loader.workers:
-        trials[workers] = stack.enter_context(Trial(contender(loader, run.work, workers)))
-        trials[workers].run_round(run.timing)
-    best = max(trials, key=lambda workers: trials[workers].measurement.rate)
-    for workers in trials.keys() - {best}:
-        trials[workers].close()
-    if len(loader.workers) > 1:
-        calibration.workers[loader.key] = best
+    for tuning in [known] if known in loader.tunings else loader.tunings:
+        trials[tuning] = stack.enter_context(Trial(contender(loader, run.work, *tuning)))
+        trials[tuning].run_round(run.timing)
+    best = max(trials, key=lambda tuning: trials[tuning].measurement.rate)
+    for tuning in trials.keys() - {best}:
+        trials[tuning].close()
+    calibration.best[loader.key] = best
     return best, trials[best]
 
 

@@ -6,7 +6,7 @@ import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from benchmarks.environment import peers_python
 from benchmarks.measuring import Contender
@@ -15,17 +15,28 @@ from benchmarks.servers import Setup
 from benchmarks.workloads import WORKLOADS, data_of, made_once, recipe_for
 
 
+class Tuning(NamedTuple):
+    workers: int = 0
+    threads: int | None = None  # PyTorch's; None leaves its default
+
+
 @dataclass(frozen=True)
 class Loader:
     workload: str
     name: str
     function: str = ""  # in `benchmarks.peers`
     kind: Literal["riffle", "peer", "floor"] = "peer"  # floors and hand-written loops set no target
-    workers: tuple[int, ...] = (0, 2)  # where there is a choice, a calibration makes it
+    workers: tuple[int, ...] = (0, 2)
     converts: bool = False  # "module:text" then has "module:convert_text"
     mixes: bool = True  # whether one batch holds several sources
     tcp: bool = False
     reread: bool = True
+    threads: tuple[int | None, ...] = (None,)
+
+    @property
+    def tunings(self) -> list[Tuning]:
+        """Where there are several, a calibration picks the fastest."""
+        return [Tuning(workers, threads) for workers in self.workers for threads in self.threads]
 
     @property
     def key(self) -> str:
@@ -39,7 +50,9 @@ def _riffle(workload: str, *, over_tcp: bool = True) -> list[Loader]:
 
 
 def _with_and_without_workers(loader: Loader) -> list[Loader]:
-    return [replace(loader, workers=(0,)), replace(loader, name=f"{loader.name}-workers", workers=(2,))]
+    """In the main process PyTorch copies large rows with several threads, which may help or may cost a great deal."""
+    alone = replace(loader, workers=(0,), threads=(None, 1))
+    return [alone, replace(loader, name=f"{loader.name}-workers", workers=(2,))]
 
 
 LOADERS = (
@@ -113,10 +126,12 @@ def riffle_contender(workload: str, setup: Setup) -> Contender:
     )
 
 
-def contender(loader: Loader, work: Path, workers: int = 0) -> Contender:
+def contender(loader: Loader, work: Path, workers: int = 0, threads: int | None = None) -> Contender:
     data = input_of(loader, work)
     if loader.kind == "riffle":
         setup = Setup(recipe_for(loader.workload, data), tcp=loader.tcp)
         return riffle_contender(loader.workload, setup if loader.reread else replace(setup, flags=()))
     arguments = {"data": data, "workers": workers}
-    return Contender(f"benchmarks.peers.{loader.function}", arguments, loader.workload, peers_python(work))
+    limit = {"OMP_NUM_THREADS": str(threads)} if threads else {}
+    function = f"benchmarks.peers.{loader.function}"
+    return Contender(function, arguments, loader.workload, peers_python(work), environment=limit)

@@ -11,17 +11,14 @@ from benchmarks.workloads import WORKLOADS
 
 LEGEND = """\
 `riffle` is on a unix socket and `riffle-tcp` on loopback. Both keep no decoded block from one pass to the next, while
-`riffle-all-cached` keeps them all. Loaders in italics are plain loops, which show the machine's limit and set no target.
+`riffle-all-cached` keeps them all. Loaders in italics are plain loops: they show the limit, and set no target.
 CPU time and memory are those of all processes, servers included. Memory is the peak of proportional private and shared
 memory, without mapped files. The first batch is timed once, from the start of the first process, imports included."""
 
 
 def write_report(run: Run, about: Mapping[str, Any], out: Path) -> str:
     """`about` has the command, the machine, the versions and the run's length. Returns the Markdown."""
-    rows = [
-        {**asdict(row), "rate": row.measurement.rate, "cpu_seconds_per_million": row.measurement.cpu_cost}
-        for row in run.rows.values()
-    ]
+    rows = {key: _record(row) for key, row in run.rows.items()}
     figures = [{**asdict(figure), "met": figure.met} for figure in run.figures]
     results = {**about, "timing": asdict(run.timing), "rows": rows, "figures": figures, "failures": run.failures}
     (out / "results.json").write_text(json.dumps(results, indent=2) + "\n")
@@ -46,6 +43,17 @@ def write_report(run: Run, about: Mapping[str, Any], out: Path) -> str:
 def ranked_rows(run: Run, workload: str) -> list[Row]:
     rows = [row for row in run.rows.values() if row.loader.workload == workload]
     return sorted(rows, key=lambda row: -row.measurement.rate)
+
+
+def _record(row: Row) -> dict[str, Any]:
+    return {
+        "kind": row.loader.kind,
+        "rate": row.measurement.rate,
+        "cpu_seconds_per_million": row.measurement.cpu_cost,
+        **row.tuning._asdict(),
+        **asdict(row.measurement),
+        "conversion": row.conversion and asdict(row.conversion),
+    }
 
 
 def _setting(run: Run, about: Mapping[str, Any]) -> str:
@@ -75,7 +83,7 @@ def _rate(row: Row) -> list[str]:
         {"riffle": "**{}**", "peer": "{}", "floor": "*{}*"}[row.loader.kind].format(row.loader.name),
         f"{seen.rate:,.0f}",
         f"{min(seen.rates):,.0f} to {max(seen.rates):,.0f}",
-        str(row.workers),
+        f"{row.tuning.workers}, one thread" if row.tuning.threads == 1 else str(row.tuning.workers),
         f"{seen.cpu_cost:,.1f}",
         f"{seen.peak_bytes / 2**20:,.0f}",
         f"{seen.first_batch_seconds:.1f}",

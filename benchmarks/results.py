@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from benchmarks.loaders import Conversion, Loader
+from benchmarks.loaders import Conversion, Loader, Tuning
 from benchmarks.measuring import Measurement, Timing
 from benchmarks.processes import Failed
 
@@ -34,7 +34,7 @@ class Figure:
 @dataclass(frozen=True)
 class Row:
     loader: Loader
-    workers: int
+    tuning: Tuning
     measurement: Measurement
     conversion: Conversion | None
 

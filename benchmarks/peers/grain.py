@@ -37,7 +37,8 @@ def _collate_text(records):
 
 
 def text(data, workers):
-    sources = [grain.sources.ArrayRecordDataSource(f"{data}/{source}.array_record") for source in WEIGHTS]
+    options = {"index_storage_option": "in_memory"}  # several times faster than reading the index for each record
+    sources = [grain.sources.ArrayRecordDataSource(f"{data}/{source}.array_record", options) for source in WEIGHTS]
     yield from _batches(sources, TEXT.batch_size, _collate_text, workers)
 
 

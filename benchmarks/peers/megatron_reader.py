@@ -24,8 +24,13 @@ PAIRS = (1000, 1, np.uint16), (50, 1, np.uint16), (250, 1, np.int32), (3337, 1, 
 class _Part(GPTDataset):
     """Keeps the sequences that the builder deals to one part of a split, and packs nothing."""
 
+    num_samples = None
+
     def __init__(self, reader, path, numbers, *_):
         self.digests = [digest(reader[number]) for number in numbers.tolist()]
+
+    def __len__(self):
+        return len(self.digests)
 
 
 def write_pair(folder, documents, sequences, dtype):

@@ -27,7 +27,8 @@ def slow_store(run: Run) -> Iterator[Figure]:
     def datasets(storage: dict[str, str], workers: int) -> Contender:
         peer = contender(BY_KEY["text/datasets-streaming-batches"], run.work)
         options = {name: storage[name] for name in ("endpoint_url", "key", "secret")}
-        return replace(peer, arguments={"data": url, "workers": workers, "storage": options})
+        environment = store.env | {"AWS_ENDPOINT_URL": storage["endpoint_url"]}  # for any call that drops the options
+        return replace(peer, arguments={"data": url, "workers": workers, "storage": options}, environment=environment)
 
     def link(delay: float) -> dict[str, str]:
         command = [sys.executable, "-m", "benchmarks.delay_proxy", urlsplit(store.endpoint).port, delay]
