@@ -23,7 +23,7 @@ def shard_names(shards: Sequence[Found]) -> list[str]:
         if len(set(names)) == len(names):
             break
         names = ["/".join([*roots[shard.root][-count:], shard.relative]) for shard in shards]
-    return names
+    return [_as_utf8(name) for name in names]
 
 
 def partitions(splits: Sequence[Sequence[Found]]) -> list[Partition]:
@@ -45,8 +45,13 @@ def _partition_texts(shards: Sequence[Found]) -> Iterator[dict[str, str | None]]
     shared = len(shared_start(roots.values()))
     for shard in shards:
         folders = [*roots[shard.root][shared:], *shard.relative.split("/")[:-1]]
-        pairs = (folder.split("=", 1) for folder in folders if folder.find("=") > 0)
+        pairs = (_as_utf8(folder).split("=", 1) for folder in folders if folder.find("=") > 0)
         yield {unquote(key): None if text == _HIVE_NULL else unquote(text) for key, text in pairs}
+
+
+def _as_utf8(name: str) -> str:
+    """A name read under an ASCII locale, as a UTF-8 one gives it."""
+    return name.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
 
 
 def _is_int32(text: str) -> bool:
