@@ -45,7 +45,8 @@ def text(data, workers):
 def _documents(part):
     data, source, half = part
     values, edges = mapped_tokens(data, source), document_edges(data, source)
-    for start, end in itertools.pairwise(np.array_split(edges, 2)[half].tolist()):
+    middle = len(edges) // 2
+    for start, end in itertools.pairwise((edges[middle:] if half else edges[: middle + 1]).tolist()):
         yield np.array(values[start:end])
 
 
