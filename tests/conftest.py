@@ -1,7 +1,11 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
+
+from riffle._private import Lease
+from tests.support.servers import ServerProcess
 
 # Set before anything imports botocore, and inherited by every process that a test starts.
 os.environ.update(
@@ -30,3 +34,40 @@ def s3():
 
     with S3Server() as server:
         yield server
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_folders(tmp_path_factory):
+    """Keeps private servers, their state and their cache apart from the user's."""
+    home = tmp_path_factory.mktemp("home")
+    with tempfile.TemporaryDirectory(prefix="rf") as sockets, pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("RIFFLE_")] + ["RANK", "WORLD_SIZE"]:
+            patch.delenv(name, raising=False)
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")))
+        patch.setenv("XDG_CACHE_HOME", str(home / "cache"))
+        patch.setenv("XDG_STATE_HOME", str(home / "state"))
+        patch.setenv("XDG_RUNTIME_DIR", sockets)
+        yield
+
+
+@pytest.fixture(scope="session")
+def private_server(_own_folders):
+    """Keeps the private server alive, so that tests which use the default server do not each start one."""
+    lease = Lease()
+    lease.endpoint()
+    yield
+    lease.close()
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """serve(recipe_file_or_folder, *flags) starts a server with empty state and cache, and kills it after the test."""
+    servers = []
+
+    def start(recipes, *flags, **options):
+        servers.append(ServerProcess(recipes, tmp_path / f"server-{len(servers)}", *flags, **options))
+        return servers[-1].start()
+
+    yield start
+    for server in servers:
+        server.kill()

@@ -16,12 +16,9 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from riffle import RecipeError
+from riffle._columns import VALUES_PER_ROW as VALUES_PER_ROW
+from riffle._columns import VARIES as VARIES
 from riffle_server.storage.files import File
-
-# Field metadata on a column of variable-length lists of numbers. The count of numbers in every row, in decimal, says
-# that the rows seem to have one shape. VARIES says that they are arrays of differing shapes.
-VALUES_PER_ROW = b"riffle.values_per_row"
-VARIES = b"varies"
 
 
 class Piece(NamedTuple):

@@ -26,6 +26,11 @@ WINDOW_BYTES = 256 << 20  # the default window of one source
 ALL_WINDOWS_BYTES = 32 << 30  # the default windows of all sources together
 MIN_DEFAULT_WINDOW = 8  # blocks
 MAX_STRIPES = 16  # a wider window deals its blocks in cohorts
+MAX_READ_RATIO = 8  # a block joins at most this many blocks' worth of pieces, however few rows a filter keeps
+
+# Fingerprints. They change no order, but stored checkpoints hold them.
+DIGEST_WHOLE_BYTES = 1 << 20  # a larger file is sampled at its start, middle and end
+DIGEST_SAMPLE_BYTES = 32 << 10
 
 
 def shard_sort_key(name: str) -> bytes:

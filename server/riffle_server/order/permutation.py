@@ -44,4 +44,5 @@ def _network(key: int, size: int, values: Hashes, inverse: bool) -> Hashes:
     for number in range(FEISTEL_ROUNDS)[:: -1 if inverse else 1]:
         side = number % 2
         halves[side] ^= hash_many(hash_one(key, number), halves[1 - side]) & masks[side]
-    return halves[0] | (halves[1] << shift)
+    joined: Hashes = halves[0] | (halves[1] << shift)
+    return joined

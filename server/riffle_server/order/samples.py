@@ -104,7 +104,9 @@ class Order:
 
     def _compute_chunk(self, phase: Phase, number: int) -> tuple[int, Samples]:
         first = max(number * self._chunk_size, phase.start)
-        return first, self._compute(phase, first, min((number + 1) * self._chunk_size, self.timeline.stretch(phase).end))
+        return first, self._compute(
+            phase, first, min((number + 1) * self._chunk_size, self.timeline.stretch(phase).end)
+        )
 
     def _compute(self, phase: Phase, first: int, last: int) -> Samples:
         drawn, sources = self.timeline.stretch(phase).draws(first, last)

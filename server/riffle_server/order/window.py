@@ -61,7 +61,8 @@ class SourceOrder(ABC):
     def _samples_of(self, blocks: Ints) -> Ints:
         sizes = self._sizes[blocks]
         offsets = ((blocks + self._first_block) << ROW_BITS) - (np.cumsum(sizes) - sizes)
-        return np.repeat(offsets, sizes) + np.arange(sizes.sum(), dtype=np.int64)
+        addresses: Ints = np.repeat(offsets, sizes) + np.arange(sizes.sum(), dtype=np.int64)
+        return addresses
 
 
 class _InOrder(SourceOrder):

@@ -1,0 +1,145 @@
+"""One Read call to one replica. A thread receives its replies, so that data arrives while the loop trains."""
+
+from __future__ import annotations
+
+import mmap
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import grpc
+import numpy as np
+import pyarrow as pa
+
+from riffle._channel import Lost, meaning, metadata, open_channel
+from riffle._discovery import Endpoint
+from riffle._server import Server
+from riffle.v1 import riffle_pb2 as pb
+
+SILENCE_SECONDS = 8.0  # a server that owes an answer speaks every second
+_DATA_START = 8
+
+
+class Received(NamedTuple):
+    span: pb.Span
+    data: pa.Buffer  # its tables, in memory of the client's own
+
+
+class Call:
+    def __init__(self, server: Server, endpoint: Endpoint, request: pb.Open) -> None:
+        self.endpoint = endpoint
+        self.opened: pb.Opened | None = None
+        self._requests: queue.SimpleQueue[pb.Request | None] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[pb.Reply | Received | Exception] = queue.SimpleQueue()
+        self._shared: np.ndarray | None = None
+        self._heard = 0  # counts replies, those that are only a part of a span included
+        self._requests.put(pb.Request(open=request))
+        headers = metadata(server)
+        self._channel = open_channel(server, endpoint)
+        read: Any = self._channel.stream_stream("/riffle.v1.Riffle/Read", pb.Request.SerializeToString)
+        self._call = read(iter(self._requests.get, None), metadata=headers)
+        self._thread = threading.Thread(target=self._receive, name="riffle", daemon=True)
+        self._thread.start()
+
+    def send(self, **request: Any) -> None:
+        self._requests.put(pb.Request(**request))
+
+    def wait_until_open(self, on_progress: Callable[[pb.Progress], None] | None = None) -> pb.Opened:
+        while self.opened is None:
+            reply = self._next()
+            assert isinstance(reply, pb.Reply)
+            if reply.HasField("opened"):
+                self.opened = reply.opened
+            elif on_progress:
+                on_progress(reply.progress)
+        return self.opened
+
+    def is_open(self) -> bool:
+        """As `wait_until_open`, without the wait."""
+        while self.opened is None and not self._replies.empty():
+            reply = self._next()
+            self.opened = reply.opened if isinstance(reply, pb.Reply) and reply.HasField("opened") else None
+        return self.opened is not None
+
+    def start(self, start: pb.Start) -> None:
+        assert self.opened
+        self._shared = _map(self.opened.shared_memory) if self.opened.HasField("shared_memory") else None
+        start.shared_memory = self._shared is not None
+        self.send(start=start)
+
+    def next_span(self) -> Received:
+        while not isinstance(reply := self._next(), Received):
+            pass
+        return reply
+
+    def close(self, politely: bool = False) -> None:
+        """`politely` waits a moment for the server to hear the last Ack and let the consumer go."""
+        self._requests.put(None)
+        own_thread = threading.current_thread() is self._thread  # the garbage collector may run anywhere
+        if politely and not own_thread:
+            self._thread.join(1.0)
+        self._call.cancel()
+        if not own_thread:
+            self._thread.join(1.0)
+        self._channel.close()
+
+    def _next(self) -> pb.Reply | Received:
+        # Counted in short waits, so that time for which this process was paused is not held against the server.
+        waits, heard = 0, self._heard
+        while waits < 2 * SILENCE_SECONDS:
+            try:
+                reply = self._replies.get(timeout=0.5)
+            except queue.Empty:
+                waits, heard = waits + 1 if heard == self._heard else 0, self._heard
+                continue
+            if isinstance(reply, Exception):
+                self._replies.put(Lost("the call has ended"))
+                raise reply
+            return reply
+        raise Lost(f"it has been silent for {SILENCE_SECONDS:g} seconds")
+
+    def _receive(self) -> None:
+        try:
+            for raw in self._call:
+                reply = pb.Reply.FromString(raw)
+                self._replies.put(Received(reply.span, self._data(reply.span)) if reply.HasField("span") else reply)
+            self._replies.put(Lost("it ended the call"))
+        except grpc.RpcError as error:
+            self._replies.put(meaning(error, self.endpoint))
+        except Exception as error:  # or the loop would wait for a thread that is gone
+            self._replies.put(error)
+
+    def _data(self, span: pb.Span) -> pa.Buffer:
+        data = pa.allocate_buffer(sum(table.size for table in span.tables))
+        target, filled = np.frombuffer(data, np.uint8), 0
+        for part in self._parts(span, len(data)):
+            target[filled : filled + len(part)] = part
+            filled += len(part)
+        if filled != len(data):
+            raise Lost("it ended the call within a span")
+        return data
+
+    def _parts(self, span: pb.Span, size: int) -> Iterator[np.ndarray]:
+        if span.HasField("shared_offset") and self._shared is not None:
+            yield self._shared[span.shared_offset : span.shared_offset + size]
+        elif size:
+            for raw in self._call:
+                self._heard += 1
+                yield np.frombuffer(raw, np.uint8, offset=_DATA_START)
+                if not raw[1]:  # Reply.more
+                    break
+
+
+def _map(offer: pb.SharedMemory) -> np.ndarray | None:
+    """None if the server is another user's, or in another container."""
+    pid, _, descriptor = offer.path.removeprefix("/proc/").partition("/fd/")
+    try:
+        if not (pid + descriptor).isdigit() or not str(Path(offer.path).readlink()).startswith("/memfd:riffle"):
+            return None
+        with Path(offer.path).open("rb") as file:
+            memory = mmap.mmap(file.fileno(), offer.size, access=mmap.ACCESS_READ)
+    except (OSError, ValueError):
+        return None
+    return np.frombuffer(memory, np.uint8) if memory[: len(offer.proof)] == offer.proof else None

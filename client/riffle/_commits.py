@@ -1,0 +1,1 @@
+"""Commits: checkpoints that a server stores."""

@@ -1,0 +1,59 @@
+"""Which server a stream uses, and how it proves who it is."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import KW_ONLY, dataclass, field
+
+from riffle._errors import RecipeError
+
+PRIVATE = "local"
+_FIRST_PATIENCE, _PATIENCE = 15.0, 120.0
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    """A server, or replicas of one.
+
+    `address` is "host:port", "unix:PATH", several joined by commas, or "local". `secret` is one from the server's
+    access file. `ca` names the file of the authority that signed the server's certificate, and turns TLS on; `cert`
+    and `key` name the client's own for mutual TLS. `patience` is how many seconds a server may be out of reach.
+    """
+
+    address: str
+    _: KW_ONLY
+    secret: str | None = field(default=None, repr=False)
+    ca: str | os.PathLike[str] | None = None
+    cert: str | os.PathLike[str] | None = None
+    key: str | os.PathLike[str] | None = None
+    patience: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.address, str) or not self.address.strip(", "):
+            raise RecipeError(f'the server address is {self.address!r}. Give "host:port", "unix:PATH" or "local".')
+        if (self.cert is None) != (self.key is None):
+            raise RecipeError("mutual TLS needs both `cert` and `key`.")
+        if self.patience is not None and not (isinstance(self.patience, int | float) and self.patience >= 0):
+            raise RecipeError(f"patience is {self.patience!r}. Give a number of seconds.")
+
+    def _seconds(self, has_answered: bool) -> float:
+        """A server that has never answered is more likely mistyped than restarting."""
+        return self.patience if self.patience is not None else _PATIENCE if has_answered else _FIRST_PATIENCE
+
+
+Server.__module__ = "riffle"
+
+
+def server_for(server: Server | str | None) -> Server:
+    """What an address leaves unsaid comes from the environment."""
+    if isinstance(server, Server):
+        return server
+    found = {
+        name: os.environ.get(f"RIFFLE_{name.upper()}") or None for name in ("server", "secret", "ca", "cert", "key")
+    }
+    try:
+        patience = float(text) if (text := os.environ.get("RIFFLE_PATIENCE")) else None
+    except ValueError:
+        raise RecipeError(f"RIFFLE_PATIENCE is {text!r}. Give a number of seconds.") from None
+    default = found.pop("server") or PRIVATE
+    return Server(default if server is None else server, patience=patience, **found)

@@ -1,0 +1,34 @@
+"""What a stream tells of its sources."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from riffle.v1.checkpoint_pb2 import Checkpoint
+from riffle.v1.riffle_pb2 import Opened
+
+
+class SourceInfo(NamedTuple):
+    name: str
+    size: int  # samples in one pass
+    share: float  # of samples, or of real tokens under `by: tokens`
+    shards: int
+    rows: int
+    tokens: int | None  # None where nothing needed them counted
+
+
+def describe_sources(opened: Opened, checkpoint: Checkpoint) -> list[SourceInfo]:
+    weights = {state.key: state.weight for state in checkpoint.phase.sources}
+    rates = [weights[source.key] * source.sample_size for source in opened.sources]
+    total = sum(rates)
+    return [
+        SourceInfo(
+            each.name,
+            each.samples,
+            rate / total,
+            each.shards,
+            each.rows,
+            each.tokens if each.HasField("tokens") else None,
+        )
+        for each, rate in zip(opened.sources, rates, strict=True)
+    ]

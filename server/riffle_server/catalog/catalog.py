@@ -1,0 +1,214 @@
+"""Finds the snapshots for a stream: those of the files as they are now, or those that a checkpoint names."""
+
+from __future__ import annotations
+
+import json
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from riffle import CheckpointError, DataError, RecipeError
+from riffle_server.catalog import records
+from riffle_server.catalog.listing import ListedShard, Listing, canonical_split, list_shards
+from riffle_server.catalog.scanner import Scanner, Selection
+from riffle_server.catalog.snapshot import Snapshot
+from riffle_server.catalog.tasks import Progress, Runner
+from riffle_server.recipe.sizes import format_size
+from riffle_server.recipe.values import Recipe, Source
+from riffle_server.storage.access import Storage
+from riffle_server.storage.cache import Cache
+from riffle_server.storage.store import DamagedRecord, Store
+from riffle_server.transforms.tokenize import Tokenizer, load_tokenizer
+
+SNAPSHOTS = "snapshots"  # in the state store, by fingerprint in hex
+_SNAPSHOT_VERSION = 1
+_SOURCES_AT_ONCE = 4
+
+ShardFacts = list[tuple[str, int, int, str]]
+
+
+@dataclass(frozen=True, slots=True)
+class Pin:
+    """What a checkpoint knows of a source's snapshot."""
+
+    fingerprint: bytes
+    shards: int
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    sources: tuple[Source, ...]  # those of the recipe that have the split
+    snapshots: tuple[Snapshot, ...]
+    notes: tuple[str, ...]
+
+
+class Catalog:
+    """Threads may share it. Every call blocks until its scans are done."""
+
+    def __init__(self, store: Store, cache: Cache, runner: Runner | None = None) -> None:
+        self.store, self.cache = store, cache
+        self._scanner = Scanner(cache, runner)
+        self._in_use: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
+        self._scanning: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def find(
+        self,
+        recipe: Recipe,
+        split: str,
+        pins: Mapping[str, Pin] | None = None,
+        *,
+        evaluation: bool = False,
+        progress: Progress | None = None,
+    ) -> Found:
+        """A source in `pins`, by key, gets that snapshot or a CheckpointError. An evaluation may lack sources."""
+        sources, pinned, counter = recipe.sources, pins or {}, progress or Progress()
+        with ThreadPoolExecutor(_SOURCES_AT_ONCE, "catalog") as pool:
+            listings = list(pool.map(lambda source: list_shards(source, Storage(source.storage)), sources))
+            tokenizers = _load_tokenizers(sources)
+            chosen = [
+                _select(source, listing, split, tokenizers) for source, listing in zip(sources, listings, strict=True)
+            ]
+            selections = [selection for selection in chosen if selection]
+            lacking = [source.name for source, selection in zip(sources, chosen, strict=True) if not selection]
+            if lacking and not (evaluation and selections):
+                raise RecipeError(_lacking_split(recipe, split, lacking, listings))
+            snapshots = tuple(
+                pool.map(lambda each: self._snapshot(recipe, each, pinned.get(each.source.key), counter), selections)
+            )
+        self._check_room(snapshots)
+        notes = [*recipe.notes, *(note for listing in listings for note in listing.notes)]
+        notes += [f"Left out a damaged shard: {damage}" for snapshot in snapshots for damage in snapshot.damage]
+        if lacking:
+            notes.append(f'Left out of the evaluation, for lack of a split "{split}": {", ".join(lacking)}.')
+        return Found(tuple(selection.source for selection in selections), snapshots, tuple(notes))
+
+    def _snapshot(self, recipe: Recipe, selection: Selection, pin: Pin | None, progress: Progress) -> Snapshot:
+        if pin is None:
+            return self._remember(self._scan(recipe, selection, progress))
+        source, stored = selection.source, self._stored(pin.fingerprint)
+        fix = f'set `accept_changes: [data]` in the recipe to start a new pass of "{source.name}".'
+        failure: DataError | None = None
+        for shards in _candidates(selection.shards, pin, stored):
+            try:
+                snapshot = self._scan(recipe, replace(selection, shards=shards), progress)
+            except DataError as error:  # the fault may lie in a shard that the checkpoint never had
+                failure = failure or error
+                continue
+            if snapshot.fingerprint == pin.fingerprint:
+                return self._remember(snapshot)
+            if stored and (difference := _difference(snapshot, stored)):
+                raise CheckpointError(f"{difference} Restore the shard, or {fix}")
+        names = {shard.name for shard in selection.shards}
+        for name, *_ in stored or ():
+            if name not in names:
+                raise CheckpointError(
+                    f'shard {name} of source "{source.name}" was there when this checkpoint was made, but is gone. '
+                    f"Restore the shard, or {fix}"
+                )
+        raise failure or CheckpointError(
+            f'source "{source.name}" ({len(selection.shards):,} shards, from {selection.shards[0].name}) does not hold '
+            f"the data that this checkpoint was made on ({pin.shards:,} shards), or has another tokenizer. "
+            f"Point `path` at the original files, or {fix}"
+        )
+
+    def _scan(self, recipe: Recipe, selection: Selection, progress: Progress) -> Snapshot:
+        settings = recipe.pack, recipe.by, recipe.skip_damaged, selection.dealt, selection.is_train_files
+        files = records.digest_of_bytes(repr(selection.shards).encode("utf-8", "backslashreplace"))
+        tokenizer = selection.tokenizer and (selection.tokenizer.digest, selection.tokenizer.eos)
+        key = records.digest_of(replace(selection.source, weight=None), files, settings, tokenizer)
+        with self._lock:
+            lock = self._scanning.setdefault(key, threading.Lock())
+        with lock:  # jobs that open at once wait for one scan
+            snapshot = self._in_use.get(key)
+            if snapshot is None:
+                snapshot = self._in_use[key] = self._scanner.snapshot(recipe, selection, progress)
+        return snapshot
+
+    def _remember(self, snapshot: Snapshot) -> Snapshot:
+        key = (SNAPSHOTS, snapshot.fingerprint.hex())
+        if self._stored(snapshot.fingerprint) is None:
+            # Not synced: a commit does that for the snapshots it needs, and without one a resume tries by count.
+            record = {"version": _SNAPSHOT_VERSION, "shards": snapshot.shard_facts}
+            self.store.put(key, json.dumps(record).encode(), durable=False)
+        else:
+            self.store.touch(key)
+        return snapshot
+
+    def _stored(self, fingerprint: bytes) -> ShardFacts | None:
+        try:
+            record = self.store.get((SNAPSHOTS, fingerprint.hex()))
+        except DamagedRecord:
+            return None
+        return None if record is None else [tuple(facts) for facts in json.loads(record)["shards"]]
+
+    def _check_room(self, snapshots: tuple[Snapshot, ...]) -> None:
+        tokenized = sum(snapshot.tokenized_bytes for snapshot in snapshots)
+        if tokenized > self.cache.limit and not self.cache.is_shared:
+            raise RecipeError(
+                f"the tokenized shards take {format_size(tokenized)}, but the cache in {self.cache.folder} may hold only "
+                f"{format_size(self.cache.limit)}. Raise --disk (RIFFLE_DISK), or give --state a place to keep them."
+            )
+
+
+def _load_tokenizers(sources: tuple[Source, ...]) -> dict[str, Tokenizer]:
+    options = {source.tokenize.tokenizer: source.storage for source in sources if source.tokenize}
+    return {name: load_tokenizer(name, storage) for name, storage in options.items()}
+
+
+def _splits_of(source: Source, listing: Listing) -> list[str]:
+    dealt = (
+        [name for name, share in source.splits.shares if share] if source.splits and "train" in listing.splits else None
+    )
+    named = [name for name, shards in listing.splits.items() if shards and (name != "train" or dealt is None)]
+    return list(dict.fromkeys([*named, *(dealt or ())]))
+
+
+def _select(source: Source, listing: Listing, split: str, tokenizers: Mapping[str, Tokenizer]) -> Selection | None:
+    names = _splits_of(source, listing)
+    name = split if split in names else next((n for n in names if canonical_split(n) == canonical_split(split)), None)
+    if name is None:
+        return None
+    tokenizer = tokenizers[source.tokenize.tokenizer] if source.tokenize else None
+    if name != "train" and listing.splits.get(name):
+        return Selection(source, listing.splits[name], None, False, tokenizer)
+    return Selection(source, listing.splits["train"], name if source.splits else None, True, tokenizer)
+
+
+def _lacking_split(recipe: Recipe, split: str, lacking: list[str], listings: list[Listing]) -> str:
+    each = [_splits_of(source, listing) for source, listing in zip(recipe.sources, listings, strict=True)]
+    common = [name for name in each[0] if all(name in names for names in each)]
+    source, listing = next(pair for pair in zip(recipe.sources, listings, strict=True) if pair[0].name in lacking)
+    example = next(iter(listing.splits.values()))[0].name
+    return (
+        f'{recipe.name}: there is no split "{split}" in {", ".join(lacking[:20])}{" and more" * (len(lacking) > 20)}. '
+        f"Splits that all sources have: {', '.join(common) or 'none'}. Ask for one of those, add `splits`, or name the "
+        f'files, as in `path: {{{split}: .../{example}}}` for "{source.name}".'
+    )
+
+
+def _candidates(
+    shards: tuple[ListedShard, ...], pin: Pin, stored: ShardFacts | None
+) -> Iterator[tuple[ListedShard, ...]]:
+    """The sets of shards that the checkpoint may have been made on, the likeliest first."""
+    if stored is not None:
+        names = {name for name, *_ in stored}
+        if len(chosen := tuple(shard for shard in shards if shard.name in names)) == len(names):
+            yield chosen
+    elif len(shards) >= pin.shards > 0:
+        yield shards[: pin.shards]
+        oldest = {shard.name for shard in sorted(shards, key=lambda shard: shard.file.modified)[: pin.shards]}
+        if (chosen := tuple(shard for shard in shards if shard.name in oldest)) != shards[: pin.shards]:
+            yield chosen
+
+
+def _difference(snapshot: Snapshot, stored: ShardFacts) -> str | None:
+    for number, (now, then) in enumerate(zip(snapshot.shard_facts, stored, strict=True)):
+        if now != then:
+            shard = f'shard {snapshot.reader.path(number)} of source "{snapshot.reader.pieces.source.name}"'
+            if now[2] != then[2]:
+                return f"{shard} has {now[2]:,} rows, but had {then[2]:,} when this checkpoint was made."
+            return f"{shard} has changed since this checkpoint was made."
+    return None

@@ -1,0 +1,131 @@
+"""Works out each source's share from a recipe's lists, mixes and weights, and the sizes that the scan found."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from riffle import RecipeError
+from riffle_server.catalog import records
+from riffle_server.catalog.catalog import Found
+from riffle_server.order.shares import integer_weights, normalised, temperature_rates, unimax_rates
+from riffle_server.order.timeline import Weighting
+from riffle_server.recipe.values import Group, Mix, Recipe, ScheduleEntry, Source
+
+
+@dataclass(frozen=True, slots=True)
+class Stated:
+    """What the recipe says of a source's weight, apart from any size: a change in it is a change of weights."""
+
+    weight: float  # the product of the weights on the way down to it
+    rule: bytes  # a digest of the mixes and scales on that way
+
+
+@dataclass(frozen=True, slots=True)
+class Shares:
+    """Each tuple has one entry for each source."""
+
+    asked: tuple[Fraction, ...]  # of samples or tokens, as `by` says
+    weighting: Weighting
+    stated: tuple[Stated, ...]
+    left_out: tuple[str, ...]  # the names of empty sources
+
+
+class Weigher:
+    def __init__(self, recipe: Recipe, found: Found) -> None:
+        self._recipe, self._sources, self._snapshots = recipe, found.sources, found.snapshots
+        token_files = all(snapshot.is_token_files and snapshot.token_column for snapshot in found.snapshots)
+        self.by = recipe.by or ("tokens" if recipe.pack or token_files else "samples")
+        self._sizes = {
+            source.name: snapshot.real_tokens if self.by == "tokens" else snapshot.samples
+            for source, snapshot in zip(found.sources, found.snapshots, strict=True)
+        }
+
+    def shares(self, entry: ScheduleEntry | None = None) -> Shares:
+        """The shares under an entry of the schedule, or else those with which the recipe starts."""
+        top = self._recipe.top
+        if entry and entry.weights is not None:
+            top = replace(top, mix=Mix("weights"), members=self._named(entry.weights, entry.place), place=entry.place)
+        elif entry and entry.mix:
+            top = replace(top, mix=entry.mix, place=entry.place)
+        found = {leaf.name: (share, stated) for leaf, share, stated in self._divide(top, Fraction(1), 1.0, self.by)}
+        for source in self._sources:
+            found.setdefault(source.name, (Fraction(0), Stated(0.0, b"")))
+            if found[source.name][0] and not self._sizes[source.name] and self._recipe.epoch != "each_once":
+                raise RecipeError(
+                    f'{source.place}: source "{source.name}" has a share of the mix, but `where` or `splits` leaves '
+                    f"it no {self.by}. Loosen the filter, give it weight 0, or remove it."
+                )
+        asked = normalised([found[source.name][0] * bool(self._sizes[source.name]) for source in self._sources])
+        if not any(asked):
+            raise RecipeError(
+                f"{top.place or self._recipe.name}: no source has both a weight above 0 and any {self.by} left after "
+                "`where` and `splits`. Give a source a weight, or loosen its filter."
+            )
+        samples = [snapshot.samples for snapshot in self._snapshots]
+        sizes = self._sizes.values()
+        rates = [share and share * count / size for share, count, size in zip(asked, samples, sizes, strict=True)]
+        turn_of = {leaf.name: turn for turn, member in enumerate(top.members) for leaf in _leaves(member)}
+        turns = tuple(turn_of[source.name] for source in self._sources) if top.mix.rule == "round_robin" else None
+        return Shares(
+            tuple(asked),
+            Weighting(integer_weights(rates, samples), turns),
+            tuple(found[source.name][1] for source in self._sources),
+            tuple(name for name, size in self._sizes.items() if not size),
+        )
+
+    def _divide(
+        self, group: Group, share: Fraction, weight: float, rule: str
+    ) -> Iterator[tuple[Source, Fraction, Stated]]:
+        shares = normalised(self._rates(group)) if share else [Fraction(0)] * len(group.members)
+        if share and not any(shares) and group.name:  # an empty group: its sources must answer for its share
+            shares = [Fraction(1, len(shares))] * len(shares)
+        for member, part in zip(group.members, shares, strict=True):
+            own_weight = weight * float(member.weight or 0) if group.mix.rule == "weights" else weight
+            own_rule = records.digest_of(rule, group.mix, member.scale)
+            if isinstance(member, Group):
+                yield from self._divide(member, share * part, own_weight, own_rule)
+            else:
+                yield member, share * part, Stated(own_weight, bytes.fromhex(own_rule)[:4])
+
+    def _rates(self, group: Group) -> list[Fraction]:
+        mix = group.mix
+        if mix.rule == "weights":
+            return [member.weight or Fraction(0) for member in group.members]
+        if mix.rule in ("equal", "round_robin"):
+            return [Fraction(1)] * len(group.members)
+        sizes = [member.scale * sum(self._sizes[leaf.name] for leaf in _leaves(member)) for member in group.members]
+        if mix.budget is None or mix.max_passes is None:
+            return temperature_rates(sizes, mix.temperature, mix.cap)
+        if mix.budget > mix.max_passes * sum(sizes):
+            raise RecipeError(
+                f"{group.place or self._recipe.name}: mix.unimax.budget is {int(mix.budget):,} {self.by}, but "
+                f"{float(mix.max_passes):g} passes over the sources give only {int(mix.max_passes * sum(sizes)):,}. "
+                "Lower `budget`, or raise `max_passes`."
+            )
+        return unimax_rates(sizes, mix.budget, mix.max_passes)
+
+    def _named(self, weights: Mapping[str, Fraction], place: str) -> tuple[Source | Group, ...]:
+        known = {member.name: member for member in _members(self._recipe.top)}
+        for name in weights:
+            if name not in known:
+                raise RecipeError(
+                    f"{place}: there is no source {name!r}. The names are: {', '.join(list(known)[:40])}."
+                )
+        members = tuple(replace(known[name], weight=weight) for name, weight in weights.items())
+        leaves = [leaf.name for member in members for leaf in _leaves(member)]
+        if len(set(leaves)) < len(leaves):
+            raise RecipeError(f"{place}: a group and a source inside it both have a weight. Name one or the other.")
+        return members
+
+
+def _leaves(member: Source | Group) -> Iterator[Source]:
+    return member.leaves() if isinstance(member, Group) else iter([member])
+
+
+def _members(group: Group) -> Iterator[Source | Group]:
+    for member in group.members:
+        yield member
+        if isinstance(member, Group):
+            yield from _members(member)

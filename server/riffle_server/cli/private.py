@@ -1,0 +1,31 @@
+"""Starts the private server, as `python -m riffle_server.cli.private DESCRIPTOR STEM`. Only the client runs this."""
+
+import os
+import sys
+
+
+def main() -> None:
+    if os.fork():  # the client waits for this process, and so leaves no zombie
+        os._exit(0)
+
+    import asyncio
+    import logging
+    import socket
+    from pathlib import Path
+
+    from riffle import RiffleError
+    from riffle_server.service.private import serve_privately
+    from riffle_server.service.process import tune_process
+    from riffle_server.service.state import Resources
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    tune_process()
+    try:
+        asyncio.run(serve_privately(socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2]), Resources.of()))
+    except RiffleError as error:
+        sys.exit(str(error))
+    os._exit(0)  # threads may still be waiting for storage
+
+
+if __name__ == "__main__":
+    main()

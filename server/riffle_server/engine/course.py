@@ -1,0 +1,246 @@
+"""A course: the order of one recipe's contents under one seed, cut into steps. All ranks of a job share it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from riffle import RecipeError
+from riffle.v1 import checkpoint_pb2 as pb
+from riffle_server.catalog import records
+from riffle_server.catalog.weights import Shares, Stated
+from riffle_server.engine.contents import Contents
+from riffle_server.order.constants import ORDER_VERSION
+from riffle_server.order.samples import Order
+from riffle_server.order.steps import Mark, Steps
+from riffle_server.order.timeline import LAST_SLOT, Epoch, Phase, Rules, Timeline, Weighting
+from riffle_server.order.window import source_order
+from riffle_server.recipe.values import Recipe, Source
+
+
+@dataclass(frozen=True, slots=True)
+class Geometry:
+    """How a job cuts the order into steps."""
+
+    world_size: int = 1
+    batch_size: int = 1
+    drop_last: bool = False
+    single_source: bool = False
+    batch_sizes: Mapping[str, int] = field(default_factory=dict)  # by source or group, in place of `batch_size`
+
+    @property
+    def global_batch(self) -> int:
+        return 0 if self.single_source else self.world_size * self.batch_size
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """A source as the order knows it. Members keep the places that they had when the run began."""
+
+    key: str
+    source: int | None  # its number in the contents; None once removed
+    fingerprint: bytes
+    settings_digest: bytes
+    shards: int
+    samples: int
+    window: int
+
+    @classmethod
+    def of(cls, contents: Contents, number: int) -> Member:
+        source, snapshot = contents.sources[number], contents.snapshots[number]
+        settings = settings_digest(contents.recipe, source)
+        return cls(
+            source.key,
+            number,
+            snapshot.fingerprint,
+            settings,
+            snapshot.shard_count,
+            snapshot.samples,
+            contents.window(number),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    """Where a stream is on a course, and how far back its steps still mean what they did."""
+
+    course: Course
+    mark: Mark
+    anchor: pb.Anchor
+    warnings: tuple[str, ...] = ()
+
+
+def settings_digest(recipe: Recipe, source: Source) -> bytes:
+    """Of what in a recipe chooses and orders a source's samples."""
+    text = source.tokenize and (source.tokenize.column, source.templates)
+    options = dict(source.format.options)
+    return bytes.fromhex(records.digest_of(source.shuffle, source.splits, source.where, options, text, recipe.pack))[:4]
+
+
+def for_members(members: Sequence[Member], weighting: Weighting) -> Weighting:
+    """A weighting of the contents' sources, in the order of `members`."""
+
+    def rearranged(values: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(0 if member.source is None else values[member.source] for member in members)
+
+    return Weighting(rearranged(weighting.weights), weighting.turns and rearranged(weighting.turns))
+
+
+def shares_at(contents: Contents, position: int) -> list[tuple[int, Shares]]:
+    """The recipe's shares from the start up to those that hold at `position`."""
+    return [(0, contents.shares), *(entry for entry in contents.schedule if entry[0] <= position)]
+
+
+def weights_digest(contents: Contents, members: Sequence[Member], position: int) -> bytes:
+    past = [(at, for_members(members, shares.weighting)) for at, shares in shares_at(contents, position)]
+    return bytes.fromhex(records.digest_of(past, contents.recipe.epoch == "each_once"))[:8]
+
+
+def rules_for(contents: Contents, geometry: Geometry, seed: int, members: Sequence[Member], now: Weighting) -> Rules:
+    """`now` is the weighting with which the stream goes on."""
+    sizes = tuple(member.samples for member in members)
+    widths = _widths(contents, geometry, members) if geometry.single_source else None
+    stated = contents.recipe.epoch
+    epoch: Epoch = int(contents.sizes.sum()) if stated == "total" else stated
+    # Whole steps cannot follow the sizes exactly, so here it takes sources that drop out to give each sample once.
+    proportional = now.weights == tuple(0 if member.source is None else member.samples for member in members)
+    if contents.evaluation or (widths and stated == "total" and proportional and not contents.schedule):
+        epoch = "each_once"
+    schedule = tuple((at, for_members(members, shares.weighting)) for at, shares in contents.schedule)
+    rules = Rules(seed, sizes, epoch, schedule, widths, bool(widths) and geometry.drop_last, contents.evaluation)
+    if widths and rules.whole_steps:
+        for number, member in enumerate(members):
+            room = member.samples if epoch == "each_once" else epoch if isinstance(epoch, int) else LAST_SLOT
+            drawn = any(weighting.weights[number] for weighting in (now, *dict(schedule).values()))
+            if drawn and member.source is not None and room < widths[number]:
+                raise RecipeError(
+                    f'an epoch is shorter than one step of "{contents.sources[member.source].name}" ({widths[number]:,} '
+                    'samples), so last="drop" would never yield it. Use last="short" or "pad", or a smaller batch.'
+                )
+    return rules
+
+
+def _widths(contents: Contents, geometry: Geometry, members: Sequence[Member]) -> tuple[int, ...]:
+    def with_groups(name: str) -> list[str]:
+        return [name.rsplit("/", depth)[0] for depth in range(name.count("/") + 1)]
+
+    known = {name for source in contents.recipe.sources for name in with_groups(source.name)}
+    for name in geometry.batch_sizes:
+        if name not in known:
+            raise RecipeError(f"batch_size names no source {name!r}. The names are: {', '.join(sorted(known)[:40])}.")
+    sizes = []
+    for source in contents.sources:
+        named = (geometry.batch_sizes[name] for name in with_groups(source.name) if name in geometry.batch_sizes)
+        sizes.append(next(named, 0) if geometry.batch_sizes else geometry.batch_size)
+        if not sizes[-1]:
+            raise RecipeError(f"batch_size has no size for source {source.name!r}. Give one for each source or group.")
+    return tuple(geometry.world_size * sizes[member.source or 0] for member in members)
+
+
+class Course:
+    """Threads may share it."""
+
+    def __init__(
+        self, contents: Contents, members: tuple[Member, ...], rules: Rules, global_batch: int, drop_last: bool
+    ) -> None:
+        self.contents, self.members, self.rules = contents, members, rules
+        self.timeline = Timeline(rules)
+        self.steps = Steps(self.timeline, global_batch, drop_last)
+        self.source_numbers = np.array([-1 if member.source is None else member.source for member in members], np.int64)
+
+    @cached_property
+    def order(self) -> Order:
+        contents = self.contents
+        orders = [
+            source_order(
+                self.rules.seed,
+                member.key,
+                contents.snapshots[member.source].block_samples,
+                member.window,
+                int(contents.first_blocks[member.source]),
+            )
+            if member.source is not None and member.samples
+            else None
+            for member in self.members
+        ]
+        return Order(self.timeline, orders, int(contents.sizes.sum() // contents.first_blocks[-1]))
+
+    @cached_property
+    def origin(self) -> Mark:
+        return self.steps.settled(Mark(self.timeline.origin(for_members(self.members, self.contents.shares.weighting))))
+
+    def advance(self, mark: Mark, count: int) -> tuple[Mark, bool]:
+        """The mark `count` steps on, and whether that ends the epoch. An evaluation then starts again."""
+        after = self.steps.advance(mark, count)
+        ended = after.epoch != mark.epoch
+        return self.origin if ended and self.contents.evaluation else after, ended
+
+    def epoch_steps(self, mark: Mark) -> int:
+        """In the mark's whole epoch; 0 if that is endless."""
+        return 0 if self.rules.epoch == "endless" else mark.step - mark.epoch_step + self.steps.left(mark)
+
+    def drawn(self, mark: Mark) -> np.ndarray:
+        """The samples that each member has given."""
+        return self.timeline.stretch(mark.phase).drawn_at(self.steps.slot(mark))
+
+    def anchor_at(self, mark: Mark, order_changed: bool) -> pb.Anchor:
+        return pb.Anchor(
+            **_place(mark),
+            global_batch=self.steps.global_batch,
+            drop_last=self.steps.drop_last,
+            order_changed=order_changed,
+        )
+
+    def checkpoint(self, mark: Mark, anchor: pb.Anchor) -> pb.Checkpoint:
+        shares = shares_at(self.contents, mark.position)[-1][1]
+        return pb.Checkpoint(
+            order_version=ORDER_VERSION,
+            seed=self.rules.seed,
+            recipe_seed=self.contents.recipe.seed,
+            split=self.contents.split,
+            evaluation=self.contents.evaluation,
+            **_place(mark),
+            anchor=anchor,
+            phase=self._phase_message(mark.phase, shares),
+            weights_digest=weights_digest(self.contents, self.members, mark.position),
+            reweighted=mark.phase.weighting != for_members(self.members, shares.weighting),
+        )
+
+    def _phase_message(self, phase: Phase, shares: Shares) -> pb.Phase:
+        turns = phase.weighting.turns
+        message = pb.Phase(
+            start=phase.start,
+            position=phase.position,
+            epoch_rule=str(self.rules.epoch),
+            lap=phase.lap,
+            lap_position=phase.lap_position,
+            round_robin=turns is not None,
+            turn=phase.turn,
+        )
+        for number, member in enumerate(self.members):
+            stated = Stated(0.0, b"") if member.source is None else shares.stated[member.source]
+            message.sources.add(
+                key=member.key,
+                fingerprint=member.fingerprint,
+                settings_digest=member.settings_digest,
+                shards=member.shards,
+                samples=member.samples,
+                weight=phase.weighting.weights[number],
+                drawn=phase.drawn[number],
+                lap_drawn=phase.lap_drawn[number],
+                window=member.window,
+                width=self.rules.widths[number] if self.rules.widths else 0,
+                turn=turns[number] if turns else 0,
+                removed=member.source is None,
+                stated_weight=stated.weight,
+                stated_rule=stated.rule,
+            )
+        return message
+
+
+def _place(mark: Mark) -> dict[str, Any]:
+    return {name: getattr(mark, name) for name in ("step", "position", "epoch", "epoch_step", "epoch_position")}

@@ -1,0 +1,233 @@
+"""Makes one consumer's spans: plans ahead, prefetches their blocks, waits for them and gathers."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, TypeVar, cast
+
+import numpy as np
+
+from riffle_server.engine.course import Course
+from riffle_server.engine.engine import Engine
+from riffle_server.engine.gather import Block, Columns, gather
+from riffle_server.engine.payload import Payload, gather_payload
+from riffle_server.engine.shelf import Claim, Needs
+from riffle_server.engine.spans import Seat, Span, SpanCutter
+from riffle_server.order.keys import Ints, hash_many
+from riffle_server.order.samples import MAX_SPAN_POSITIONS, Samples
+from riffle_server.order.steps import Mark
+from riffle_server.order.window import ROW_BITS
+
+T = TypeVar("T")
+U = TypeVar("U")
+_PLANS_AT_ONCE = 6  # the first batch should not wait for all the planning
+_MOST_PLANS = 512
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """The blocks of one replica among several. Each block goes to the replica that hashes highest with it."""
+
+    replica: int
+    replicas: tuple[int, ...]
+
+    def owns(self, blocks: Ints) -> np.ndarray:
+        scores = hash_many(np.array(self.replicas, np.uint64)[:, None], blocks)
+        owned: np.ndarray = scores.argmax(axis=0) == self.replicas.index(self.replica)
+        return owned
+
+
+@dataclass(slots=True)
+class Table:
+    columns: Columns
+    sources: Ints  # of all its rows, by their numbers in the contents
+    places: Ints | None  # of the rows that this replica gives, unless it gives all
+    needs: Needs
+    payload: Payload | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    span: Span
+    tables: list[Table]
+
+
+def mean_sample_bytes(course: Course, mark: Mark) -> int:
+    weights = zip(course.members, mark.phase.weighting.weights, strict=True)
+    sizes = [(course.contents.sample_bytes(each.source), weight) for each, weight in weights if each.source is not None]
+    return max(1, sum(size * weight for size, weight in sizes) // sum(weight for _, weight in sizes))
+
+
+class Feed(Generic[T]):
+    """`finish` turns a gathered span into what is sent. It runs in a gathering thread, for one span at a time."""
+
+    def __init__(
+        self, engine: Engine, course: Course, mark: Mark, seat: Seat, finish: Callable[[Span, list[Table]], T]
+    ) -> None:
+        self._engine, self._course, self._seat, self._finish = engine, course, seat, finish
+        self._shelf = engine.shelf(course)
+        self._claim = Claim(course, mark, mark, seat.world_size * seat.workers > 1)
+        self._plans: deque[_Plan] = deque()
+        self._planned_positions = self._lead = 0
+        self._cutter: SpanCutter | None = None
+        self._share: Share | None = None
+
+    def start(self, skip: int, span_steps: int, share: Share | None = None, prefetch: bool = True) -> None:
+        mark, replicas = self._claim.head, len(share.replicas) if share else 1
+        self._cutter, self._share = SpanCutter(self._course, mark, self._seat, skip, span_steps), share
+        if prefetch:
+            lead = self._engine.budget.prefetch * replicas // mean_sample_bytes(self._course, mark)
+            self._lead = max(1, min(lead, 2 * MAX_SPAN_POSITIONS))
+        self._claim.has_peers |= not prefetch
+        self._engine.cache.claim(self._shelf, self._claim)
+
+    def touch(self) -> None:
+        """The consumer is alive, so its blocks should stay."""
+        self._claim.active_at = time.monotonic()
+
+    def close(self) -> None:
+        self._engine.cache.release(self._shelf, self._claim)
+
+    async def next(self) -> T:
+        self.touch()
+        return await self._complete(self._next_plan)
+
+    async def fetch(self, positions: Ints) -> T:
+        """The samples at any positions from the feed's mark on, as one table."""
+        mark = self._claim.head
+
+        def plan() -> _Plan:
+            rising = np.argsort(positions)
+            samples = self._course.order.samples(mark.phase, positions[rising]).take(np.argsort(rising))
+            return self._plan(Span(mark, mark, False, tables=[samples]))
+
+        return await self._complete(plan)
+
+    async def _complete(self, next_plan: Callable[[], _Plan]) -> T:
+        def attempt() -> tuple[_Plan, list[T]]:
+            plan = next_plan()
+            for table in plan.tables:
+                blocks = list(map(self._shelf.blocks.get, table.needs.keys))
+                if not all(blocks):
+                    return plan, []
+                self._gather(table, cast(list[Block], blocks))
+            return plan, [self._finish(plan.span, plan.tables)]
+
+        # One trip to a thread is enough when the blocks are there.
+        plan, finished = await self._in_thread(attempt)
+        if finished:
+            return finished[0]
+        for table in plan.tables:
+            if table.payload is None and self._engine.cache.is_full:
+                async with self._engine.when_full:
+                    await self._load_and_gather(table)
+            elif table.payload is None:
+                await self._load_and_gather(table)
+        return await self._in_thread(lambda: self._finish(plan.span, plan.tables))
+
+    def _next_plan(self) -> _Plan:
+        assert self._cutter
+        for _ in range(_PLANS_AT_ONCE):
+            if len(self._plans) >= (_MOST_PLANS if self._lead else 1):
+                break
+            if len(self._plans) > 1 and self._planned_positions - _positions_in(self._plans[0].span) >= self._lead:
+                break
+            plan = self._plan(self._cutter.next())
+            self._plans.append(plan)
+            self._planned_positions += _positions_in(plan.span) * self._seat.workers
+            self._claim.tail = self._cutter.mark
+            for table in plan.tables:
+                self._engine.loader.prefetch(self._shelf, table.needs.keys)
+        plan = self._plans.popleft()
+        self._planned_positions -= _positions_in(plan.span) * self._seat.workers
+        self._claim.head = plan.span.before
+        return plan
+
+    def _plan(self, span: Span) -> _Plan:
+        return _Plan(span, [self._table(samples) for samples in span.tables])
+
+    def _table(self, samples: Samples) -> Table:
+        sources, places = self._course.source_numbers[samples.sources], None
+        if self._share:
+            places = np.flatnonzero(self._share.owns(samples.addresses >> ROW_BITS))
+            samples = samples.take(places)
+        return Table(self._shelf.columns[sources[0]], sources, places, self._shelf.needs(self._course, samples))
+
+    def _gather(self, table: Table, blocks: Sequence[Block]) -> None:
+        keys, which, rows = table.needs
+        if self._shelf.has_mapped_blocks:  # copied first, so that the check covers what is sent
+            self._shelf.check_mapped(keys)
+            blocks = [Block(table.columns, [gather(table.columns, blocks, which, rows)])]
+            which, rows = np.zeros_like(which), np.arange(len(rows), dtype=np.int64)
+            self._shelf.check_mapped(keys)
+        table.payload = gather_payload(table.columns, blocks, which, rows)
+
+    async def _load_and_gather(self, table: Table) -> None:
+        keys, which, rows = table.needs
+        blocks = list(map(self._shelf.blocks.get, keys))
+        groups = self._groups([index for index, block in enumerate(blocks) if block is None], keys)
+        if len(groups) <= 1:
+            for group in groups:
+                for index, block in zip(group, await self._load([keys[index] for index in group]), strict=True):
+                    blocks[index] = block
+            return await self._in_thread(lambda: self._gather(table, cast(list[Block], blocks)))
+        # Too many to hold at once if the cache has no room: take the wanted rows out of each group, and let it go.
+        which, rows = which.copy(), rows.copy()
+        for group in groups:
+            loaded, chosen = await self._load([keys[index] for index in group]), np.flatnonzero(np.isin(which, group))
+            places = np.searchsorted(group, which[chosen])
+            batch = await self._in_thread(partial(gather, table.columns, loaded, places, rows[chosen]))
+            extract = Block(table.columns, [batch])
+            for index in group:
+                blocks[index] = extract
+            rows[chosen] = np.arange(len(chosen))
+            del loaded
+        table.needs = Needs(keys, which, rows)
+        await self._in_thread(lambda: self._gather(table, cast(list[Block], blocks)))
+
+    def _groups(self, indexes: list[int], keys: list[int]) -> list[list[int]]:
+        groups: list[list[int]] = []
+        room = 0
+        for index in indexes:
+            size = self._shelf.estimate(keys[index])
+            if size > room:
+                groups.append([])
+                room = self._engine.budget.blocks // 4
+            groups[-1].append(index)
+            room -= size
+        return groups
+
+    async def _load(self, keys: list[int]) -> list[Block]:
+        futures = self._engine.loader.need(self._shelf, keys)
+        for future in reversed(futures):  # the last is likely to land last, so this seldom wakes twice
+            if not future.done():
+                await _landing(future)
+            if future.exception():
+                break
+        self.touch()
+        failure = next((future.exception() for future in futures if future.done() and future.exception()), None)
+        if failure:
+            raise failure
+        return [future.result() for future in futures]
+
+    def _in_thread(self, work: Callable[[], U]) -> asyncio.Future[U]:
+        return asyncio.get_running_loop().run_in_executor(self._engine.gatherers, work)
+
+
+def _positions_in(span: Span) -> int:
+    """About how many positions a span's own steps hold, over all ranks."""
+    steps = span.steps
+    return max(1, int(steps.ends[0] - span.before.position) * len(steps.ends)) if len(steps.ends) else 1
+
+
+async def _landing(future: Future[Block]) -> None:
+    """Waits for a load without the power to cancel it, since other consumers share it."""
+    loop, landed = asyncio.get_running_loop(), asyncio.Event()
+    future.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(landed.set))
+    await landed.wait()

@@ -1,0 +1,121 @@
+"""The decoded blocks of one recipe's contents, which all its consumers share."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from riffle_server.engine.contents import Contents
+from riffle_server.engine.course import Course
+from riffle_server.engine.gather import Block, Columns
+from riffle_server.order.keys import Ints
+from riffle_server.order.samples import Samples
+from riffle_server.order.steps import Mark
+from riffle_server.order.window import ROW_BITS, ROW_MASK
+
+STALLED_SECONDS = 30  # a consumer that takes nothing for this long no longer keeps blocks in memory
+_BLOCK_BITS = 32
+
+
+@dataclass(eq=False, slots=True)
+class Claim:
+    """The stretch of a course that one consumer is about to read."""
+
+    course: Course
+    head: Mark
+    tail: Mark
+    has_peers: bool  # other ranks or workers may come by later
+    active_at: float = field(default_factory=time.monotonic)
+
+
+class Needs(NamedTuple):
+    """Sample i is row `rows[i]` of the block `keys[which[i]]`."""
+
+    keys: list[int]
+    which: Ints
+    rows: Ints
+
+
+class Shelf:
+    """A key is a block's number and, where each pass has its own version of a block, the pass above it."""
+
+    def __init__(self, contents: Contents, single_source: bool, seed: int, reread: bool) -> None:
+        self.contents, self.seed, self._reread = contents, seed, reread
+        self.columns = contents.columns(single_source)
+        self._by_pass = reread or (contents.recipe.pack is not None and not contents.evaluation)
+        self.size = sum(snapshot.size for snapshot in contents.snapshots)
+        self.has_mapped_blocks = not contents.recipe.pack and any(map(contents.is_mapped, range(len(contents.sources))))
+        # The cache changes these three under its lock. Anyone may look a block up.
+        self.blocks: dict[int, Block] = {}
+        self.loading: dict[int, Future[Block]] = {}
+        self.claims: set[Claim] = set()
+
+    def needs(self, course: Course, samples: Samples) -> Needs:
+        blocks, rows = samples.addresses >> ROW_BITS, samples.addresses & ROW_MASK
+        if not self._by_pass:
+            keys, which = np.unique(blocks, return_inverse=True)
+            return Needs(keys.tolist(), which, rows)
+        passes = samples.draws // self.contents.sizes[course.source_numbers[samples.sources]]
+        distinct_passes, pass_ranks = np.unique(passes, return_inverse=True)
+        ranked, which = np.unique(pass_ranks << _BLOCK_BITS | blocks, return_inverse=True)
+        pairs = zip(distinct_passes[ranked >> _BLOCK_BITS].tolist(), (ranked & ROW_MASK).tolist(), strict=True)
+        return Needs([number << _BLOCK_BITS | block for number, block in pairs], which, rows)
+
+    def locate(self, key: int) -> tuple[int, int]:
+        """The source of a key's block, and the block's number in it."""
+        return self.contents.locate(key & ROW_MASK)
+
+    def estimate(self, key: int) -> int:
+        source, block = self.locate(key)
+        return int(self.contents.snapshots[source].block_bytes[block])
+
+    def columns_of(self, key: int) -> Columns:
+        return self.columns[self.locate(key)[0]]
+
+    def read(self, key: int) -> Iterator[pa.RecordBatch]:
+        source, block = self.locate(key)
+        packed = self.contents.recipe.pack is not None
+        packing_key = self.contents.packing_key(self.seed, source, block, key >> _BLOCK_BITS) if packed else None
+        return self.contents.read(source, block, self.columns[source], packing_key)
+
+    def check_mapped(self, keys: Iterable[int]) -> None:
+        """Raises if a file has been written to under the views that were just read."""
+        for source, block in map(self.locate, keys):
+            if self.contents.is_mapped(source):
+                snapshot = self.contents.snapshots[source]
+                snapshot.reader.check(int(snapshot.block_numbers[block]))
+
+    def keeps_spares(self, room: int) -> bool:
+        """Whether a block that no consumer is about to read is likely to be read again while it is still held."""
+        fits = self.size <= room and not self._by_pass
+        return fits or not self.claims or any(claim.has_peers for claim in self.claims)
+
+    def spare_keys(self) -> list[int]:
+        """The blocks that no active consumer is about to read, oldest first."""
+        wanted: set[int] = set()
+        for course, head, tail in self._claimed_stretches():
+            first, last = course.drawn(head), course.drawn(tail)
+            for number, blocks in course.order.blocks_in_use(first, np.maximum(first, last)):
+                above = number << _BLOCK_BITS if self._by_pass else 0
+                wanted.update(map(above.__or__, blocks.tolist()))
+        return [key for key in self.blocks if key not in wanted]
+
+    def _claimed_stretches(self) -> Iterator[tuple[Course, Mark, Mark]]:
+        """Overlapping claims are joined, so that a thousand ranks cost no more than one."""
+        since = time.monotonic() - STALLED_SECONDS
+        claims = [(claim.course, claim.head, claim.tail) for claim in self.claims if claim.active_at > since]
+        joined: list[tuple[Course, Mark, Mark]] = []
+        for course, head, tail in sorted(claims, key=lambda claim: (id(claim[0]), claim[1].position)):
+            if tail.position < head.position:  # an evaluation that starts again
+                yield from ((course, head, head), (course, course.origin, tail))
+            elif joined and joined[-1][0] is course and head.position <= joined[-1][2].position:
+                joined[-1] = course, joined[-1][1], max(joined[-1][2], tail, key=lambda mark: mark.position)
+            else:
+                joined.append((course, head, tail))
+        yield from joined

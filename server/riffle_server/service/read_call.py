@@ -1,0 +1,216 @@
+"""One Read call, from its Open to its end. While it waits it holds no thread."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import grpc
+import numpy as np
+
+from riffle import RecipeError
+from riffle.v1 import riffle_pb2 as pb
+from riffle_server.catalog.tasks import Progress
+from riffle_server.engine.course import Standing
+from riffle_server.engine.feed import Feed, Share
+from riffle_server.engine.saved import read_checkpoint
+from riffle_server.engine.spans import Seat
+from riffle_server.order.keys import key
+from riffle_server.order.steps import Mark
+from riffle_server.service.frames import Delivery, Packager, SharedSlots
+from riffle_server.service.jobs import Consumer, Job
+from riffle_server.service.recipes import Located
+from riffle_server.service.requests import MAX_BATCH, MAX_WORKERS, check_open
+from riffle_server.service.run_ahead import Allowance
+from riffle_server.service.state import ServerState
+from riffle_server.storage.secrets import redact
+
+T = TypeVar("T")
+_HEARTBEAT_SECONDS = 1.0
+_OPEN_SECONDS = 30  # for which a call may stay silent before its Open
+_MOST_REPLICAS = 1024
+
+
+class ReadCall:
+    def __init__(self, state: ServerState, context: grpc.aio.ServicerContext[pb.Request, bytes]) -> None:
+        self._state, self._context = state, context
+        self._cleanup = contextlib.ExitStack()
+        self._orders: asyncio.Queue[pb.Request] = asyncio.Queue(2)
+        self._credit = asyncio.Semaphore(0)
+        self._unacknowledged: deque[Mark] = deque()  # where each span that was sent begins
+        self._consumer: Consumer | None = None
+        self._feed: Feed[Delivery] | None = None
+
+    async def run(self, admit: Callable[[Located], None]) -> None:
+        """`admit` raises unless the caller may read the recipe."""
+        try:
+            first: Any = await asyncio.wait_for(self._context.read(), _OPEN_SECONDS)
+        except TimeoutError:
+            first = None
+        if not isinstance(first, pb.Request) or not first.HasField("open"):
+            raise RecipeError("a Read call must begin with an Open.")
+        check_open(first.open)
+        located = self._state.recipes.locate(first.open.recipe)
+        admit(located)
+        with self._cleanup:
+            tasks = [asyncio.ensure_future(self._serve(located, first.open)), asyncio.ensure_future(self._listen())]
+            try:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    task.result()
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+    async def _listen(self) -> None:
+        while isinstance(request := await self._context.read(), pb.Request):
+            if not request.HasField("ack"):
+                await self._orders.put(request)
+            elif self._consumer and self._feed:
+                self._feed.touch()
+                self._note(self._consumer, request.ack)
+
+    def _note(self, consumer: Consumer, ack: pb.Ack) -> None:
+        for _ in range(min(ack.spans, len(self._unacknowledged))):
+            consumer.base = self._unacknowledged.popleft()
+            self._credit.release()
+        consumer.step, consumer.active_at = ack.step, time.time()
+        consumer.waited_seconds += min(ack.waited_seconds, 86_400) if ack.waited_seconds > 0 else 0
+
+    async def _serve(self, located: Located, request: pb.Open) -> None:
+        state = self._state
+        job, standing = await self._open(located, request)
+        seat = Seat(
+            request.rank, request.world_size, request.worker, max(request.workers, 1), request.last == pb.LAST_PAD
+        )
+        consumer = self._consumer = Consumer(seat, standing.course, standing.mark, standing.mark.step, standing.mark)
+        job.consumers.add(consumer)
+        allowance = state.run_ahead.allowance(standing, seat)
+        packager = Packager(standing)
+        feed = self._feed = Feed(state.engine, standing.course, standing.mark, seat, packager.package)
+        self._cleanup.callback(feed.close)
+        slots = self._offer_memory(allowance)
+        opened = await self._patiently(state.opener.quickly(lambda: _describe(standing)))
+        opened.MergeFrom(pb.Opened(job=job.name, replica=state.replica, span_steps=allowance.span_steps))
+        if slots:
+            opened.shared_memory.CopyFrom(slots.offer)
+        await self._context.write(pb.Reply(opened=opened).SerializeToString())
+
+        order = await self._orders.get()
+        if slots:
+            slots.withdraw_offer()
+        consumer.reading = True
+        if not order.HasField("start"):
+            return await self._answer_fetches(feed, standing, order)
+        packager.slots = slots if order.start.shared_memory else None
+        del slots
+        await self._send_spans(
+            feed, state.run_ahead.allowance(standing, seat, order.start.span_steps or allowance.span_steps), order.start
+        )
+
+    async def _open(self, located: Located, request: pb.Open) -> tuple[Job, Standing]:
+        opener = self._state.opener
+        saved = read_checkpoint(request.checkpoint) if request.HasField("checkpoint") else None
+        navigator = opener.known(located.scope, request.identity)
+        recipe = navigator.contents.recipe if navigator else await self._patiently(opener.quickly(located.load))
+        seed = saved.rules.seed if saved else request.seed if request.HasField("seed") else recipe.seed
+        default_name = f"{recipe.name[:128]}-{request.split[:64]}-seed{seed}-world{request.world_size}"
+        job = self._state.jobs.enter(located.scope, request.job or default_name)
+        self._cleanup.callback(lambda: self._state.jobs.leave(job, self._consumer))
+        if navigator is None:
+            scan = opener.scan(job, recipe, request, saved)
+            navigator = await self._patiently(scan.result(), scan.progress)
+        return job, await self._patiently(opener.quickly(lambda: opener.place(navigator, request, saved)))
+
+    def _offer_memory(self, allowance: Allowance) -> SharedSlots | None:
+        if not self._context.peer().startswith("unix") or allowance.is_large or not hasattr(os, "memfd_create"):
+            return None
+        try:
+            slots = SharedSlots(allowance.depth, allowance.span_bytes * 3 // 2 + (32 << 10))
+        except OSError:
+            return None
+        self._cleanup.callback(slots.withdraw_offer)
+        return slots
+
+    async def _send_spans(self, feed: Feed[Delivery], allowance: Allowance, start: pb.Start) -> None:
+        replica, replicas = self._state.replica, tuple(start.replicas)
+        if start.skip >= MAX_WORKERS or len(replicas) > _MOST_REPLICAS or (replicas and replica not in replicas):
+            raise RecipeError("Start names replicas without this one, or skips too many steps.")
+        self._state.run_ahead.reserve(allowance)
+        self._cleanup.callback(self._state.run_ahead.release, allowance)
+        feed.start(
+            start.skip, allowance.span_steps, Share(replica, replicas) if len(replicas) > 1 else None, not start.once
+        )
+        self._credit = asyncio.Semaphore(allowance.depth)
+        while True:
+            await self._credit.acquire()
+            delivery = await self._patiently(feed.next())
+            self._unacknowledged.append(delivery.before)
+            await self._deliver(delivery)
+            del delivery  # or it would keep its blocks while the consumer stalls
+            if start.once:
+                await asyncio.Future()
+
+    async def _answer_fetches(self, feed: Feed[Delivery], standing: Standing, order: pb.Request) -> None:
+        steps, mark = standing.course.steps, standing.mark
+        feed.start(0, 1, prefetch=False)
+        while True:
+            indexes = order.fetch.indexes
+            if (
+                steps.single_source
+                or not 0 < len(indexes) <= MAX_BATCH
+                or max(indexes) >= steps.epoch_end(mark) - mark.position
+            ):
+                raise RecipeError("after Opened comes one Start, or Fetches of indexes within the epoch.")
+            await self._deliver(await self._patiently(feed.fetch(mark.position + np.array(indexes, np.int64))))
+            order = await self._orders.get()
+
+    async def _deliver(self, delivery: Delivery) -> None:
+        assert self._consumer
+        self._consumer.samples += delivery.samples
+        self._consumer.bytes += delivery.size
+        for reply in delivery.replies():
+            await self._context.write(reply)
+
+    async def _patiently(self, work: Awaitable[T], progress: Progress | None = None) -> T:
+        """Waits for `work`, and meanwhile shows the client that the server is alive."""
+        task = asyncio.ensure_future(work)
+        try:
+            while not (await asyncio.wait([task], timeout=_HEARTBEAT_SECONDS))[0]:
+                counts = progress or Progress()
+                news = pb.Progress(activity=counts.activity, shards_done=counts.done, shards=counts.total)
+                await self._context.write(pb.Reply(progress=news).SerializeToString())
+            return task.result()
+        finally:
+            task.cancel()
+
+
+def _describe(standing: Standing) -> pb.Opened:
+    course, contents = standing.course, standing.course.contents
+    opened = pb.Opened(
+        checkpoint=course.checkpoint(standing.mark, standing.anchor),
+        identity=contents.identity,
+        epoch_steps=course.epoch_steps(standing.mark),
+        warnings=[_sendable(text) for text in (*contents.notes, *standing.warnings)],
+        seed_key=key(course.rules.seed, "sample"),
+    )
+    for number, (source, snapshot) in enumerate(zip(contents.sources, contents.snapshots, strict=True)):
+        opened.sources.add(
+            name=_sendable(source.name),
+            key=source.key,
+            shards=snapshot.shard_count,
+            rows=snapshot.rows,
+            samples=snapshot.samples,
+            tokens=snapshot.tokens,
+            sample_size=contents.sample_size(number),
+        )
+    return opened
+
+
+def _sendable(text: str) -> str:
+    return redact(text).encode("utf-8", "backslashreplace").decode()

@@ -1,0 +1,129 @@
+"""The recipes that clients may open. They are read anew for each job, so edits and new files need no restart."""
+
+from __future__ import annotations
+
+import difflib
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Protocol
+
+from riffle import RecipeError
+from riffle._recipe import RECIPE_SUFFIXES, recipe_digest
+from riffle.v1 import riffle_pb2 as pb
+from riffle_server.recipe.parse import is_recipe_text, parse_recipe, parse_recipe_text, recipe_for_data
+from riffle_server.recipe.values import Recipe
+
+
+@dataclass(frozen=True, slots=True)
+class Located:
+    scope: str  # what its jobs and commits belong to
+    load: Callable[[], Recipe]
+
+
+class Recipes(Protocol):
+    def locate(self, reference: pb.RecipeRef) -> Located:
+        """Quick, and reads nothing: `load` does."""
+
+
+class ServedRecipes:
+    """Recipe files and folders of them. A name is looked up among the files found, never joined to a path."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths = [path.absolute() for path in paths]
+        for path in self._paths:
+            if not path.exists():
+                raise RecipeError(f"{path} does not exist. Name a recipe file, or a folder of them.")
+            if path.is_file():
+                self._load(_stem(path.name), b"")
+
+    def files(self) -> dict[str, list[Path]]:
+        found: dict[str, list[Path]] = {}
+        for root in self._paths:
+            for path in [root] if root.is_file() else sorted(root.rglob("*")):
+                name = path.name if path == root else path.relative_to(root).as_posix()
+                hidden = any(part.startswith(".") for part in name.split("/"))
+                if path == root or (path.suffix.lower() in RECIPE_SUFFIXES and not hidden and path.is_file()):
+                    found.setdefault(_stem(name), []).append(path)
+        return found
+
+    def locate(self, reference: pb.RecipeRef) -> Located:
+        if not reference.name:
+            raise RecipeError("a shared server opens only the recipes that it serves. Give the name of one.")
+        name = _stem(reference.name)
+        return Located(name, lambda: self._load(name, reference.local_digest))
+
+    def _load(self, name: str, local_digest: bytes) -> Recipe:
+        files = self.files()
+        if name not in files:
+            close = difflib.get_close_matches(name, [each for each in files if _folder(each) == _folder(name)], 1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise RecipeError(f"the server has no recipe {name!r}.{hint} Name one that `riffle serve` was given.")
+        path, *others = dict.fromkeys(files[name])
+        if others:
+            raise RecipeError(f"the server has {len(others) + 1} recipes named {name!r}. Rename all but one.")
+        text = _read(path)
+        if local_digest and local_digest != recipe_digest(text):
+            raise RecipeError(
+                f"your file {path.name} differs from the server's recipe {name!r}, which is the one that would be used. "
+                "Copy one over the other, or move your file away."
+            )
+        return _parse(text, str(path.parent), name, path.name)
+
+
+class ClientRecipes:
+    """A private server reads whatever its user's processes ask for."""
+
+    def locate(self, reference: pb.RecipeRef) -> Located:
+        if reference.json:
+            scope = f"recipe-{hashlib.sha256((reference.path + reference.json).encode()).hexdigest()[:12]}"
+            return Located(scope, lambda: parse_recipe(_from_json(reference.json), reference.path, "recipe"))
+        if not reference.path:
+            raise RecipeError("no recipe was given. Give a recipe file, a dict, or the path to data.")
+        scope = f"{_stem(Path(reference.path).name)}-{hashlib.sha256(reference.path.encode()).hexdigest()[:12]}"
+        return Located(scope, lambda: recipe_at(reference.path, reference.text or None))
+
+
+def recipe_at(path: str, text: bytes | None = None) -> Recipe:
+    """The recipe in the file at `path`, whose bytes may be given, or else a recipe for the data there."""
+    file = Path(path).expanduser().absolute()
+    suffix = file.suffix.lower()
+    if text is None and suffix in RECIPE_SUFFIXES and file.is_file():
+        text = _read(file, 16 << 20)
+    # A YAML file that is no list of paths was meant as a recipe, however wrong its keys.
+    if text is not None and (
+        is_recipe_text(text) or (suffix != ".json" and b"\n-" not in b"\n" + text and b":" in text)
+    ):
+        return _parse(text, str(file.parent), _stem(file.name), file.name)
+    return recipe_for_data(path)
+
+
+_parse = lru_cache(32)(parse_recipe_text)  # every rank of a job asks for the same
+
+
+def _read(path: Path, limit: int = -1) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(limit)
+    except OSError as error:
+        raise RecipeError(f"recipe {path.name} cannot be read ({error.strerror}). Check its permissions.") from None
+
+
+def _from_json(text: str) -> dict[str, object]:
+    try:
+        recipe: dict[str, object] = json.loads(text)
+    except (ValueError, RecursionError):
+        raise RecipeError("the recipe is not valid JSON.") from None
+    return recipe
+
+
+def _stem(name: str) -> str:
+    stem, dot, suffix = name.rpartition(".")
+    return stem if stem and (dot + suffix).lower() in RECIPE_SUFFIXES else name
+
+
+def _folder(name: str) -> str:
+    return name.rpartition("/")[0]

@@ -1,0 +1,76 @@
+"""Decides how far the server runs ahead of each consumer, so that all of them together stay within the budget."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from riffle import RecipeError, Unavailable
+from riffle_server.engine.course import Standing
+from riffle_server.engine.engine import Budget
+from riffle_server.engine.feed import mean_sample_bytes
+from riffle_server.engine.spans import Seat
+from riffle_server.order.samples import MAX_SPAN_POSITIONS
+from riffle_server.recipe.sizes import format_size
+
+_SPAN_BYTES = 4 << 20  # each span costs a fixed amount of Python on both sides
+_MIN_SPAN_BYTES = 32 << 10
+_SPAN_SAMPLES = 1 << 14
+_DEPTH = 3
+_LARGE_STEP_BYTES = 32 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Allowance:
+    step_bytes: int  # estimated
+    span_steps: int
+    depth: int  # spans that may be unacknowledged
+
+    @property
+    def span_bytes(self) -> int:
+        return self.step_bytes * self.span_steps
+
+    @property
+    def is_large(self) -> bool:
+        return self.step_bytes > _LARGE_STEP_BYTES
+
+    @property
+    def reserved(self) -> int:
+        """What the server may hold for it. Large steps are sent from their blocks, one at a time."""
+        return self.span_bytes if self.is_large else self.span_bytes * self.depth
+
+
+class RunAhead:
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self.reserved = 0
+
+    def allowance(self, standing: Standing, seat: Seat, asked_steps: int = 0) -> Allowance:
+        course = standing.course
+        global_batch = max(course.rules.widths or (course.steps.global_batch,))
+        batch = global_batch // seat.world_size
+        step_bytes = batch * mean_sample_bytes(course, standing.mark)
+        if step_bytes > self._budget.memory // 2:
+            raise RecipeError(
+                f"a batch of {batch:,} samples takes about {format_size(step_bytes)}, more than half of the server's "
+                f"{format_size(self._budget.memory)}. Lower batch_size, or raise --memory (RIFFLE_MEMORY)."
+            )
+        # Each consumer takes its job's fair part, and at most a slice of what is left, so that some is always left.
+        left = max(0, self._budget.run_ahead - self.reserved)
+        fair = min(self._budget.run_ahead // (seat.world_size * seat.workers), left // 8) // _DEPTH
+        most = min(
+            _SPAN_BYTES // step_bytes, _SPAN_SAMPLES // batch, MAX_SPAN_POSITIONS // (global_batch * seat.workers)
+        )
+        steps = min(asked_steps, _SPAN_SAMPLES) or min(most, max(fair, _MIN_SPAN_BYTES) // step_bytes)
+        return Allowance(step_bytes, max(1, steps), 2 if step_bytes > _LARGE_STEP_BYTES else _DEPTH)
+
+    def reserve(self, allowance: Allowance) -> None:
+        """A consumer gets at least one step, so large batches may pass the run-ahead budget, but not --memory."""
+        if self.reserved and self.reserved + allowance.reserved > self._budget.memory:
+            raise Unavailable(
+                f"the server is full: the batches on their way to its consumers may take {format_size(self.reserved)}, "
+                f"and this one needs {format_size(allowance.reserved)} more. Raise --memory, or add a replica."
+            )
+        self.reserved += allowance.reserved
+
+    def release(self, allowance: Allowance) -> None:
+        self.reserved -= allowance.reserved

@@ -1,0 +1,69 @@
+"""What the calls of one server share."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from riffle import RecipeError
+from riffle_server.catalog.catalog import Catalog
+from riffle_server.catalog.tasks import Runner
+from riffle_server.engine.engine import Engine
+from riffle_server.recipe.sizes import format_size, parse_size
+from riffle_server.service.jobs import Jobs
+from riffle_server.service.opener import Opener
+from riffle_server.service.recipes import Recipes
+from riffle_server.service.run_ahead import RunAhead
+from riffle_server.storage.cache import Cache
+from riffle_server.storage.store import Store
+
+MIN_MEMORY = 1 << 20
+
+
+def _user_folder(variable: str, default: str) -> Path:
+    return Path(os.environ.get(variable) or Path.home() / default) / "riffle"
+
+
+@dataclass(frozen=True, slots=True)
+class Resources:
+    """Where a server keeps things, and how much it may."""
+
+    state: str | None = None  # a folder or URL. One that is given also holds scans and tokenized shards, for others
+    cache: Path = field(default_factory=lambda: _user_folder("XDG_CACHE_HOME", ".cache"))
+    memory: int = 4 << 30
+    disk: int = 50 << 30
+    reread: bool = False
+
+    @classmethod
+    def of(
+        cls, state: str | None = None, cache: str | None = None, memory: str | None = None, disk: str | None = None
+    ) -> Resources:
+        """From flags as they were typed. What is not given comes from RIFFLE_STATE, RIFFLE_MEMORY and so on."""
+        chosen: dict[str, Any] = {}
+        for name, given in (("state", state), ("cache", cache), ("memory", memory), ("disk", disk)):
+            if text := given or os.environ.get(f"RIFFLE_{name.upper()}"):
+                try:
+                    chosen[name] = text if name == "state" else Path(text) if name == "cache" else parse_size(text)
+                except (ValueError, RecipeError) as error:
+                    raise RecipeError(f"--{name} (RIFFLE_{name.upper()}): {error}") from None
+        if chosen.get("memory", MIN_MEMORY) < MIN_MEMORY:
+            raise RecipeError(f"--memory (RIFFLE_MEMORY) must be at least {format_size(MIN_MEMORY)}.")
+        return cls(**chosen)
+
+    def catalog(self, runner: Runner | None = None) -> Catalog:
+        store = Store(self.state or str(_user_folder("XDG_STATE_HOME", ".local/state")))
+        return Catalog(store, Cache(self.cache, self.disk, store if self.state else None), runner)
+
+
+class ServerState:
+    def __init__(self, recipes: Recipes, resources: Resources) -> None:
+        self.recipes = recipes
+        self.catalog = resources.catalog()
+        self.engine = Engine(resources.memory, self.catalog.cache, resources.reread)
+        self.jobs = Jobs()
+        self.opener = Opener(self.catalog, self.engine, self.jobs)
+        self.run_ahead = RunAhead(self.engine.budget)
+        self.replica = secrets.randbits(64)

@@ -1,0 +1,155 @@
+"""Packs a block's documents into sequences: tokens, the columns that are as long, and the lengths of the segments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from riffle._columns import as_array, numbers_of
+from riffle._packed import IGNORED_LABEL, PACKING, SEGMENT_LENGTHS
+from riffle_server.formats.limits import READ_BATCH_BYTES
+from riffle_server.order.keys import Ints
+from riffle_server.recipe.values import Pack
+from riffle_server.transforms.pack_layout import Layout, lay_out, packed_lengths, width
+from riffle_server.transforms.ranges import copy_ranges
+from riffle_server.transforms.rows import TOKENS
+
+Numbers = npt.NDArray[Any]
+
+
+def is_number_list(kind: pa.DataType) -> bool:
+    if not (pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)):
+        return False
+    item = kind.value_type
+    return bool(pa.types.is_integer(item) or pa.types.is_floating(item) or pa.types.is_boolean(item))
+
+
+def list_lengths(column: pa.Array) -> Ints:
+    """The length of each list; 0 for a null."""
+    if column.null_count or pa.types.is_fixed_size_list(column.type):
+        return np.asarray(column.value_lengths().fill_null(0), np.int64)
+    return np.diff(numbers_of(column.offsets)).astype(np.int64)
+
+
+def narrowest_type(low: int, high: int) -> pa.DataType:
+    kinds = (np.uint8, np.uint16, np.int16, np.uint32, np.int32, np.int64)
+    return pa.from_numpy_dtype(next(kind for kind in kinds if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max))
+
+
+def packed_schema(pack: Pack, token_type: pa.DataType, companions: Iterable[pa.Field]) -> pa.Schema:
+    """`companions` are the columns of lists that are as long as the tokens."""
+    kinds = {TOKENS: token_type} | {each.name: each.type.value_type for each in companions}
+    if "loss_mask" in kinds and not pa.types.is_floating(kinds["loss_mask"]):
+        kinds["loss_mask"] = pa.uint8()  # bytes are quicker to gather than bits
+    if "labels" in kinds:
+        narrow = token_type.bit_width < 32 and (kinds["labels"].bit_width < 32 or kinds["labels"] == pa.int32())
+        kinds["labels"] = pa.int32() if narrow else pa.int64()  # signed, for IGNORED_LABEL
+    fields = [pa.field(name, pa.list_(kind, width(pack))) for name, kind in kinds.items()]
+    settings = {PACKING: f"{pack.length} {int(pack.shift)} {pack.pad}"}
+    return pa.schema([*fields, pa.field(SEGMENT_LENGTHS, pa.list_(pa.int32()))], settings)
+
+
+@dataclass(slots=True)
+class _Column:
+    """Where the values of each document lie in memory."""
+
+    dtype: np.dtype[Any]
+    values: list[Numbers] = field(default_factory=list)
+    addresses: list[Ints] = field(default_factory=list)
+
+    def add(self, values: Numbers, lengths: Ints) -> None:
+        self.values.append(np.ascontiguousarray(values, self.dtype))
+        self.addresses.append(self.values[-1].ctypes.data + (np.cumsum(lengths) - lengths) * self.dtype.itemsize)
+
+
+class Packer:
+    """Packs the blocks of one source into `schema`, which comes from `packed_schema`. Threads may share it."""
+
+    def __init__(self, pack: Pack, eos: int | None, schema: pa.Schema) -> None:
+        self._pack, self._eos, self._schema = pack, eos, schema
+        self._dtypes = {
+            each.name: np.dtype(each.type.value_type.to_pandas_dtype())
+            for each in schema
+            if each.name != SEGMENT_LENGTHS
+        }
+        self._at_once = max(1, READ_BATCH_BYTES // (width(pack) * sum(each.itemsize for each in self._dtypes.values())))
+
+    def pack(self, batches: Iterable[pa.RecordBatch], unfinished: Ints, key: int | None) -> Iterator[pa.RecordBatch]:
+        """The first column of each batch holds the tokens. The documents numbered in `unfinished` get no `eos`."""
+        columns = {name: _Column(dtype) for name, dtype in self._dtypes.items()}
+        all_lengths = []
+        for batch in batches:
+            all_lengths.append(list_lengths(batch.column(0)))
+            tokens = _values(batch.column(0))
+            for name, column in columns.items():
+                column.add(
+                    tokens if name == TOKENS else _companion(batch, name, tokens, all_lengths[-1]), all_lengths[-1]
+                )
+        stored = np.concatenate(all_lengths)
+        ends_with_eos = np.full(len(stored), self._eos is not None, np.int64)
+        ends_with_eos[unfinished] = 0
+        lengths = packed_lengths(self._pack, stored, ends_with_eos)
+        layout = lay_out(self._pack, lengths, key)
+        edges = np.append(0, np.cumsum(layout.counts))
+        for first in range(0, len(layout.counts), self._at_once):
+            counts = layout.counts[first : first + self._at_once]
+            segments = slice(edges[first], edges[first + len(counts)])
+            part = Layout(layout.documents[segments], layout.starts[segments], layout.lengths[segments], counts)
+            yield self._copy(columns, part, lengths - ends_with_eos)
+
+    def _copy(self, columns: dict[str, _Column], layout: Layout, stored: Ints) -> pa.RecordBatch:
+        # Each segment is three ranges, any of which may be empty: its stored values, its eos, the padding after it.
+        documents, starts, lengths, counts = layout
+        offsets = np.append(0, np.cumsum(counts))
+        sizes = np.zeros((len(lengths), 3), np.int64)
+        sizes[:, 0] = np.minimum(lengths, stored[documents] - starts)
+        sizes[:, 1] = lengths - sizes[:, 0]
+        sizes[offsets[1:] - 1, 2] = width(self._pack) - np.add.reduceat(lengths, offsets[:-1])
+        arrays = []
+        for name, column in columns.items():
+            size = column.dtype.itemsize
+            pad = {TOKENS: self._pack.pad, "labels": IGNORED_LABEL}.get(name, 0)
+            padding = np.full(width(self._pack), pad, column.dtype)
+            eos = np.array([self._eos or 0 if name in (TOKENS, "labels") else 0], column.dtype)
+            addresses = np.empty_like(sizes)
+            addresses[:, 0] = np.concatenate(column.addresses)[documents] + starts * size
+            addresses[:, 1:] = eos.ctypes.data, padding.ctypes.data
+            if name not in (TOKENS, "labels"):  # under the eos, such a column repeats the document's last value
+                last_values = addresses[:, 0] + (sizes[:, 0] - 1) * size
+                addresses[:, 1] = np.where(stored[documents] > 0, last_values, eos.ctypes.data)
+            values = np.frombuffer(copy_ranges(addresses.ravel(), sizes.ravel() * size), column.dtype)
+            arrays.append(pa.FixedSizeListArray.from_arrays(as_array(values), width(self._pack)))
+        segment_lengths = pa.ListArray.from_arrays(
+            as_array(offsets.astype(np.int32)), as_array(lengths.astype(np.int32))
+        )
+        return pa.RecordBatch.from_arrays([*arrays, segment_lengths], schema=self._schema)
+
+
+def _values(column: pa.Array) -> Numbers:
+    return numbers_of(
+        column.flatten() if column.null_count or pa.types.is_fixed_size_list(column.type) else _items(column)
+    )
+
+
+def _items(column: pa.Array) -> pa.Array:
+    first, last = numbers_of(column.offsets)[[0, -1]].tolist()
+    return column.values[first:last]
+
+
+def _companion(batch: pa.RecordBatch, name: str, tokens: Numbers, lengths: Ints) -> Numbers:
+    """A column's values for all tokens. Where it is absent, every token counts in the loss and is its own label."""
+    column = batch.column(name) if name in batch.schema.names[1:] else None
+    if column is not None and not column.null_count:
+        return _values(column)
+    default = tokens if name == "labels" else np.full(len(tokens), name in ("loss_mask", "attention_mask"))
+    if column is None:
+        return default
+    stored = _values(column)
+    values = default.astype(np.result_type(default, stored))
+    values[np.repeat(column.is_valid().to_numpy(zero_copy_only=False), lengths)] = stored
+    return values
