@@ -79,11 +79,13 @@ class Stream:
         self._ready: deque[Batch] = deque()  # received, but not yet given to the loop
         self._ready_span = pb.Span()
         self._reading = False  # the connection's calls were started from the place, and `_ready` continues it
+        self._is_open_here = False  # they were opened at the place, and can be started
         self._skip = request.worker  # steps of other workers between the place and this one's next
         self._moves = self._epochs_ended = 0  # so that loops and loaders can tell that either has happened
         self._rewinds = False  # an evaluation that has begun starts again in the next loop
         self._acked_at = self._waited = 0.0
         self._epoch_steps = 0
+        self._warned: set[str] = set()
 
     @property
     def step(self) -> int:
@@ -118,16 +120,13 @@ class Stream:
         return f"<riffle.Stream {self._opened.job!r}, {rank}, at step {self.step} in epoch {self.epoch}>"
 
     def __iter__(self) -> Iterator[Batch]:
-        self._check_usable()
         data = sys.modules.get("torch.utils.data")
         if data is not None and data.get_worker_info() is not None and not self._request.workers:
             raise RiffleError(
                 "every DataLoader worker would yield the same batches from this stream. Use riffle.torch.DataLoader, "
                 "or iterate over stream.for_worker(info.id, info.num_workers)."
             )
-        if self._rewinds and self.step:
-            self.seek(0)
-        self._rewinds = self._request.evaluation
+        self._begin_loop()
         return self._to_end_of_epoch(self._epochs_ended)
 
     def checkpoint(self) -> str:
@@ -151,7 +150,7 @@ class Stream:
     def seek(self, step: int) -> None:
         """Makes `step` the next step."""
         self._check_usable()
-        self._arrive(self._connection.open(self._seek_request(step)), new_base=False)
+        self._move(self._seek_request(step), new_base=False)
 
     def batch_at(self, step: int) -> Batch:
         """This rank's batch of any step. The stream stays where it is."""
@@ -180,7 +179,7 @@ class Stream:
             request.reweight.by_name[_arguments.text("a key of reweight", name)] = str(
                 getattr(weight, "item", lambda w=weight: w)()
             )
-        self._arrive(self._connection.open(request))
+        self._move(request)
         self._epochs_ended += self.epoch != epoch  # the last sources that had samples left may be at 0 now
 
     def for_worker(self, index: int, count: int) -> Stream:
@@ -242,18 +241,47 @@ class Stream:
         self._stand_at(Checkpoint.FromString(state["place"]), state["epoch_steps"])
         self._skip, self._rewinds = state["skip"], state["rewinds"]
 
+    def _begin_loop(self) -> None:
+        self._check_usable()
+        if self._rewinds and self.step:
+            self.seek(0)
+        self._rewinds = self._request.evaluation
+
+    def _progress(self) -> tuple[bytes, int]:
+        """In a worker: what its parent needs to stand after the batch that was just taken."""
+        return _checkpoint.at_step(*self._place).SerializeToString(), self._epoch_steps
+
+    def _catch_up(self, progress: tuple[bytes, int]) -> bool:
+        """Moves on by a batch that a worker took, and tells whether that ended the epoch."""
+        if self._reading:
+            self._ready.clear()
+            self._reading = False
+            self._connection.hang_up()
+        self._stand_at(Checkpoint.FromString(progress[0]), progress[1])
+        self._skip, self._is_open_here = self._request.worker, False
+        ended = self.step == self._place[0].epoch_step
+        self._epochs_ended += ended
+        return ended
+
     def _to_end_of_epoch(self, epochs_ended: int) -> Iterator[Batch]:
         while self._epochs_ended == epochs_ended:
             if not self._ready:
                 self._receive()
                 continue
-            batch, span = self._ready.popleft(), self._ready_span
-            self._place, self._skip = batch._after, max(self._request.workers - 1, 0)
-            self._epoch_steps = span.epoch_steps or self._epoch_steps
-            if span.ends_epoch:
-                self._end_epoch()
-            if time.monotonic() - self._acked_at > _ACK_SECONDS:
-                self._acknowledge(0)
+            before = self._place, self._skip, self._epoch_steps, self._epochs_ended
+            try:
+                batch, span = self._ready.popleft(), self._ready_span
+                self._place, self._skip = batch._after, max(self._request.workers - 1, 0)
+                self._epoch_steps = span.epoch_steps or self._epoch_steps
+                if span.ends_epoch:
+                    self._end_epoch()
+                if time.monotonic() - self._acked_at > _ACK_SECONDS:
+                    self._acknowledge(0)
+            except BaseException:  # an interrupt: the loop has not received this batch
+                self._place, self._skip, self._epoch_steps, self._epochs_ended = before
+                self._ready.clear()
+                self._reading = False
+                raise
             yield batch
 
     def _end_epoch(self) -> None:
@@ -265,13 +293,14 @@ class Stream:
         connection, began = self._connection, time.monotonic()
         if self._reading and connection.has_newcomer(self._request_from_here):
             connection.hang_up()
-        if not connection.calls:
+        if not connection.calls or not (self._reading or self._is_open_here):
             self._reading = False
             connection.open(self._request_from_here())
-        if not self._reading:
-            connection.start(self._skip)
-        self._reading = False  # until the span is in hand: an interrupt must not lose it
+        # Both stay false until the span is in hand, so that an interrupt loses the calls and not the span.
+        started, self._reading, self._is_open_here = self._reading, False, False
         try:
+            if not started:
+                connection.start(self._skip)
             parts = connection.receive()
             if parts is None:
                 return
@@ -309,20 +338,23 @@ class Stream:
         request.CopyFrom(self._request)
         if checkpoint is not None:
             request.checkpoint.CopyFrom(checkpoint)
-        opened = self._connection.open(request)
-        for warning in opened.warnings:
-            log.warning("%s", warning)
-        self._arrive(opened)
+        for warning in self._move(request).warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                log.warning("%s", warning)
 
-    def _arrive(self, opened: pb.Opened, new_base: bool = True) -> None:
+    def _move(self, request: pb.Open, new_base: bool = True) -> pb.Opened:
+        """If the server refuses, the stream goes on as before."""
+        self._ready.clear()
+        self._reading = self._is_open_here = False
+        opened = self._connection.open(request)
         self._describe(opened)
         self._stand_at(opened.checkpoint, opened.epoch_steps)
         if new_base:
             self._base = opened.checkpoint  # the earliest place from which every step since can be worked out
-        self._ready.clear()
-        self._reading = self._rewinds = False
-        self._skip = self._request.worker
+        self._is_open_here, self._rewinds, self._skip = True, False, self._request.worker
         self._moves += 1
+        return opened
 
     def _describe(self, opened: pb.Opened) -> None:
         self._opened = opened
