@@ -1,0 +1,92 @@
+"""`riffle index`"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import NamedTuple
+
+import click
+
+from riffle._progress import ScanBar
+from riffle.v1 import riffle_pb2 as pb
+from riffle_server.catalog.catalog import Catalog, Found, _splits_of
+from riffle_server.catalog.listing import list_shards
+from riffle_server.catalog.tasks import Progress
+from riffle_server.cli.options import with_resources
+from riffle_server.recipe.values import Recipe
+from riffle_server.service.recipes import recipe_at
+from riffle_server.service.state import Resources
+from riffle_server.storage.access import Storage
+from riffle_server.storage.store import Store
+from riffle_server.storage.store_cache import StoreCache
+
+
+class _Indexed(NamedTuple):
+    name: str
+    split: str
+    shards: int
+    rows: int
+    samples: int
+    fingerprint: str
+
+
+@click.command()
+@click.argument("recipe")
+@click.option("--split", "splits", multiple=True, metavar="NAME", help="Only this split.  [default: all]")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@with_resources
+def index(recipe: str, splits: tuple[str, ...], as_json: bool, resources: Resources) -> None:
+    """Scan and tokenize ahead of time.
+
+    Does what the first stream of RECIPE would wait for. With --state, every server that has that store finds it done.
+    """
+    sources = list(_index(_catalog(resources), recipe_at(recipe), splits))
+    click.echo(json.dumps({"sources": [each._asdict() for each in sources]}) if as_json else _table(sources))
+
+
+def _catalog(resources: Resources) -> Catalog:
+    if resources.state is None:
+        return resources.catalog()
+    store = Store(resources.state)
+    return Catalog(store, StoreCache(resources.cache, resources.disk, store))
+
+
+def _index(catalog: Catalog, recipe: Recipe, splits: tuple[str, ...]) -> Iterator[_Indexed]:
+    noted = set()
+    for split in dict.fromkeys(splits or _all_splits(recipe)):
+        found = _find_with_bar(catalog, recipe, split)
+        for note in found.notes:
+            if note not in noted:
+                noted.add(note)
+                click.echo(note, err=True)
+        for source, each in zip(found.sources, found.snapshots, strict=True):
+            yield _Indexed(source.name, split, each.shard_count, each.rows, each.samples, each.fingerprint.hex())
+
+
+def _all_splits(recipe: Recipe) -> list[str]:
+    names = [name for each in recipe.sources for name in _splits_of(each, list_shards(each, Storage(each.storage)))]
+    return sorted(names, key=lambda name: name != "train")
+
+
+def _find_with_bar(catalog: Catalog, recipe: Recipe, split: str) -> Found:
+    progress = Progress()
+    with ThreadPoolExecutor(1, "index") as pool, ScanBar() as bar:
+        # As in an evaluation, a source may lack a split other than "train".
+        found = pool.submit(catalog.find, recipe, split, evaluation=split != "train", progress=progress)
+        try:
+            while not wait([found], 0.2).done:
+                bar.update(pb.Progress(activity=progress.activity, shards=progress.total, shards_done=progress.done))
+        finally:
+            progress.cancelled = True  # after Ctrl-C, only the shards that have begun are finished
+        return found.result()
+
+
+def _table(sources: list[_Indexed]) -> str:
+    lines = [
+        ["source", *_Indexed._fields[1:]],
+        *([f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in each] for each in sources),
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map("{:{}{}}".format, line, "<<>>><", widths)).rstrip() for line in lines)
