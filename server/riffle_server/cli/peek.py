@@ -1,0 +1,104 @@
+"""`riffle peek`"""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import math
+from dataclasses import replace
+from typing import Any
+
+import click
+import pyarrow as pa
+
+from riffle._span import Table as ReceivedTable
+from riffle_server.cli.options import with_resources
+from riffle_server.cli.reading import json_line, print_lines, scan, seed_option, split_option
+from riffle_server.engine.course import Geometry, Standing
+from riffle_server.engine.engine import Engine
+from riffle_server.engine.feed import Feed, Table, mean_sample_bytes
+from riffle_server.engine.navigator import Navigator
+from riffle_server.engine.spans import Seat, Span
+from riffle_server.service.recipes import recipe_at
+from riffle_server.service.state import Resources
+
+_SPAN_BYTES = 1 << 20
+
+
+@click.command()
+@click.argument("recipe")
+@click.option("-n", "count", type=click.IntRange(0), default=5, show_default=True, help="At most this many samples.")
+@click.option("--all", "everything", is_flag=True, help="One epoch, or every sample once if the epoch is endless.")
+@click.option("--in-order", is_flag=True, help="Unshuffled, one source after another.")
+@split_option
+@seed_option
+@with_resources
+def peek(
+    recipe: str, count: int, everything: bool, in_order: bool, split: str, seed: int | None, resources: Resources
+) -> None:
+    """Print samples as JSON Lines, in the stream's order.
+
+    RECIPE is a recipe file or a path to data. Bytes are shown in base64. Dates, decimals and numbers that are not
+    finite are shown as text.
+    """
+    parsed, catalog = recipe_at(recipe), resources.catalog()
+    if everything and parsed.epoch == "endless":
+        parsed = replace(parsed, epoch="each_once")
+    standing = Navigator(scan(catalog, parsed, split, in_order)).start(Geometry(), seed)
+    asyncio.run(_print_samples(Engine(resources.memory, catalog.cache), standing, math.inf if everything else count))
+
+
+async def _print_samples(engine: Engine, standing: Standing, left: float) -> None:
+    course, mark = standing.course, standing.mark
+    feed = Feed(engine, course, mark, Seat(), _as_received)
+    feed.start(0, int(max(1, min(left, _SPAN_BYTES // mean_sample_bytes(course, mark)))), prefetch=False)
+    try:
+        while left > 0:
+            samples, ends_epoch = await feed.next()
+            rows = _plain_rows(samples.slice(0, int(min(left, len(samples)))))
+            print_lines(map(_line, rows))
+            left = 0 if ends_epoch else left - len(rows)
+    finally:
+        feed.close()
+
+
+def _as_received(span: Span, tables: list[Table]) -> tuple[pa.RecordBatch, bool]:
+    """The span's samples as a client would have them, and whether they end the epoch."""
+    (table,) = tables
+    received = ReceivedTable.from_part(b"".join(table.payload or ()), table.sources)
+    return received.columns.arrow(0, len(table.sources)), span.ends_epoch
+
+
+def _plain_rows(samples: pa.RecordBatch) -> list[dict[str, Any]]:
+    columns = [column.cast(_with_text(column.type)) for column in samples.columns]
+    rows: list[dict[str, Any]] = pa.RecordBatch.from_arrays(columns, samples.schema.names).to_pylist()
+    return rows
+
+
+def _with_text(kind: pa.DataType) -> pa.DataType:
+    """Arrow writes out dates, since Python's own cannot hold nanoseconds or every year."""
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_with_text(field.type)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        item = _with_text(kind.value_type)
+        return kind if item == kind.value_type else pa.large_list(item)
+    return pa.string() if pa.types.is_temporal(kind) or pa.types.is_decimal(kind) else kind
+
+
+def _line(row: dict[str, Any]) -> str:
+    try:
+        return json_line(row)
+    except (TypeError, ValueError):  # few rows need the walk
+        return json_line(_for_json(row))
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _for_json(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_for_json(item) for item in value]
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, float) and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    return _for_json(value.item()) if hasattr(value, "item") else value  # older Arrow gives halves as NumPy's
