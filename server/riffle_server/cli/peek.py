@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import base64
 import math
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,7 @@ import pyarrow as pa
 
 from riffle._span import Table as ReceivedTable
 from riffle_server.cli.options import with_resources
+from riffle_server.cli.plain import for_json, plain_rows
 from riffle_server.cli.reading import json_line, print_lines, scan, seed_option, split_option
 from riffle_server.engine.course import Geometry, Standing
 from riffle_server.engine.engine import Engine
@@ -55,7 +55,7 @@ async def _print_samples(engine: Engine, standing: Standing, left: float) -> Non
     try:
         while left > 0:
             samples, ends_epoch = await feed.next()
-            rows = _plain_rows(samples.slice(0, int(min(left, len(samples)))))
+            rows = plain_rows(samples.slice(0, int(min(left, len(samples)))))
             print_lines(map(_line, rows))
             left = 0 if ends_epoch else left - len(rows)
     finally:
@@ -69,36 +69,8 @@ def _as_received(span: Span, tables: list[Table]) -> tuple[pa.RecordBatch, bool]
     return received.columns.arrow(0, len(table.sources)), span.ends_epoch
 
 
-def _plain_rows(samples: pa.RecordBatch) -> list[dict[str, Any]]:
-    columns = [column.cast(_with_text(column.type)) for column in samples.columns]
-    rows: list[dict[str, Any]] = pa.RecordBatch.from_arrays(columns, samples.schema.names).to_pylist()
-    return rows
-
-
-def _with_text(kind: pa.DataType) -> pa.DataType:
-    """Arrow writes out dates, since Python's own cannot hold nanoseconds or every year."""
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_with_text(field.type)) for field in kind])
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        item = _with_text(kind.value_type)
-        return kind if item == kind.value_type else pa.large_list(item)
-    return pa.string() if pa.types.is_temporal(kind) or pa.types.is_decimal(kind) else kind
-
-
 def _line(row: dict[str, Any]) -> str:
     try:
         return json_line(row)
     except (TypeError, ValueError):  # few rows need the walk
-        return json_line(_for_json(row))
-
-
-def _for_json(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _for_json(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_for_json(item) for item in value]
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    if isinstance(value, float) and not math.isfinite(value):
-        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-    return _for_json(value.item()) if hasattr(value, "item") else value  # older Arrow gives halves as NumPy's
+        return json_line(for_json(row))

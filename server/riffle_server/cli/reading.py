@@ -7,9 +7,10 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
+from unicodedata import category, east_asian_width
 
 import click
 
@@ -73,3 +74,22 @@ def print_lines(lines: Iterable[str]) -> None:
         sys.exit(0)
     except OSError as error:
         raise click.ClickException(f"the output cannot be written ({error.strerror}).") from None
+
+
+def table(rows: Sequence[Sequence[str]], align: str) -> list[str]:
+    """`align` has "<" or ">" for each column."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+
+    def padded(cell: str, side: str, width: int) -> str:
+        room = " " * (width - _width(cell))
+        return cell + room if side == "<" else room + cell
+
+    return ["  ".join(map(padded, row, align, widths)).rstrip() for row in cells]
+
+
+def _width(text: str) -> int:
+    """In a terminal's columns."""
+    if text.isascii():
+        return len(text)
+    return sum(1 + (east_asian_width(each) in "WF") for each in text if category(each) != "Mn")

@@ -1,0 +1,167 @@
+"""`riffle demo`"""
+
+from __future__ import annotations
+
+import json
+import signal
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+
+from riffle_server.cli.options import with_resources
+from riffle_server.cli.reading import print_lines, printable, scan, seed_option, split_option, table
+from riffle_server.cli.rehearsal.corpus import RECIPE, write_corpus
+from riffle_server.cli.rehearsal.processes import Processes, Sample
+from riffle_server.engine.contents import Contents
+from riffle_server.engine.course import Geometry, Standing, shares_at
+from riffle_server.engine.feed import mean_sample_bytes
+from riffle_server.engine.navigator import Navigator
+from riffle_server.recipe.parse import recipe_for_data
+from riffle_server.service.recipes import recipe_at
+from riffle_server.service.state import Resources
+
+_LEAST_SAMPLES, _MOST_SAMPLES = 60, 20_000
+_MOST_BYTES = 16 << 20
+_PACKED_GROWTH = 8  # a client makes several wide columns of each packed token
+_SOURCES_SHOWN = 12
+
+
+class Differences(NamedTuple):
+    """Of an interrupted run from an unbroken one, in samples."""
+
+    lost: int
+    repeated: int
+    misplaced: int
+
+    @classmethod
+    def between(cls, unbroken: Sequence[Sample], interrupted: Sequence[Sample]) -> Differences:
+        wanted, got = Counter(unbroken), Counter(interrupted)
+        misplaced = sum(one != other for one, other in zip_longest(unbroken, interrupted))
+        return cls((wanted - got).total(), (got - wanted).total(), misplaced)
+
+
+@click.command()
+@click.argument("recipe", required=False)
+@split_option
+@seed_option
+@with_resources
+def demo(recipe: str | None, split: str, seed: int | None, resources: Resources) -> None:
+    """Kill a job in mid-epoch, resume it on fewer ranks, and check every sample.
+
+    The demo writes a small corpus of its own, or takes the start of RECIPE. It exits with 1 if any sample differs
+    from those of an unbroken run.
+    """
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that these clean up too, as Ctrl-C does
+        signal.signal(number, signal.default_int_handler)
+    with _workplace() as (folder, processes):
+        _say("", _bold("Can a job be killed, and go on exactly where it was with fewer ranks?"), "")
+        # Scans of a user's data are worth keeping. Nothing else is.
+        cache = resources.cache.absolute() if recipe else folder / "cache"
+        resources = replace(resources, state=_absolute(resources.state or str(folder / "state")), cache=cache)
+        if recipe is None:
+            recipe = str(write_corpus(folder / "corpus"))
+            _say("We write a small corpus, and mix it with this recipe:", "", *_indented(RECIPE.splitlines()), "")
+        parsed = recipe_at(recipe)
+        standing = Navigator(scan(resources.catalog(), parsed, split)).start(Geometry(), seed)
+        served = Path(recipe).expanduser().absolute()
+        if parsed == recipe_for_data(recipe):  # a server takes only recipe files
+            served = folder / "data.yaml"
+            served.write_text(json.dumps({"sources": [_absolute(recipe)]}, ensure_ascii=False), encoding="utf-8")
+        unbroken, interrupted = _rehearse(processes, served, resources, standing)
+    differences = Differences.between(unbroken, interrupted)
+    _say("", *_indented(_shares(standing.course.contents, interrupted)), "", *_verdict(len(unbroken), differences), "")
+    sys.exit(int(any(differences)))
+
+
+def _rehearse(
+    processes: Processes, recipe: Path, resources: Resources, standing: Standing
+) -> tuple[list[Sample], list[Sample]]:
+    """The samples of an unbroken run, and those of a run that is killed and resumed."""
+    course, total = standing.course, _samples_to_take(standing)
+    first_size, second_size = min(32, total // 40), min(50, total // 30)
+    train = partial(processes.train, recipe=recipe.name, split=course.contents.split, seed=course.rules.seed)
+
+    server = processes.serve(recipe, resources)
+    _step(1, "Serve", f"a server listens on {server}")
+    before = train(4, total * 2 // 5, server=server, batch_size=first_size)
+    _step(2, "Train", f"4 rank processes take {len(before.samples):,} samples in batches of {first_size}")
+    processes.kill_all()
+    _step(3, "Crash", f"SIGKILL for all 4 ranks and the server, after step {before.steps:,}")
+    _say(f"{'':14}what is left is one checkpoint of {len(before.checkpoint):,} characters: {before.checkpoint[:16]}...")
+
+    server, left = processes.serve(recipe, resources), total - len(before.samples)
+    after = train(3, left, server=server, batch_size=second_size, resume=before.checkpoint)
+    _step(4, "Resume", f"a new server and 3 ranks take the other {left:,} in batches of {second_size}")
+    unbroken = train(1, total, server=server, batch_size=4 * first_size)
+    _step(5, "Compare", f"1 rank takes all {total:,} without a break")
+    return unbroken.samples[:total], (before.samples + after.samples)[:total]
+
+
+def _samples_to_take(standing: Standing) -> int:
+    """One epoch, unless that is too much to wait for or too little to cut."""
+    course, mark = standing.course, standing.mark
+    size = mean_sample_bytes(course, mark) * (_PACKED_GROWTH if course.contents.recipe.pack else 1)
+    return max(_LEAST_SAMPLES, min(course.steps.left(mark), _MOST_SAMPLES, _MOST_BYTES // size))
+
+
+def _shares(contents: Contents, samples: Sequence[Sample]) -> list[str]:
+    counts = Counter(source for source, _ in samples)
+    names = [source.name for source in contents.sources]
+    sizes = [counts[name] * contents.sample_size(number) for number, name in enumerate(names)]
+    total = sum(sizes)
+    rows = [
+        (name, f"{float(asked):.1%}", f"{size / total:.1%}", f"{counts[name]:,}", "#" * round(40 * size / total))
+        for name, asked, size in zip(names, shares_at(contents, 0)[-1][1].asked, sizes, strict=True)
+    ]
+    asked_heading = "asked at first" if contents.schedule or contents.recipe.epoch == "each_once" else "asked"
+    lines = table([("source", asked_heading, "delivered", "samples", ""), *rows[:_SOURCES_SHOWN]], "<>>><")
+    return lines + [f"and {len(rows) - _SOURCES_SHOWN:,} more"] * (len(rows) > _SOURCES_SHOWN)
+
+
+def _verdict(total: int, differences: Differences) -> list[str]:
+    labels = ("samples lost", "samples repeated", "samples out of place")
+    counts = _indented(table([(label, f"{count:,}") for label, count in zip(labels, differences, strict=True)], "<>"))
+    if any(differences):
+        return [*counts, "", _bold("No. The resumed run differs from the unbroken one. Please report this.", "red")]
+    return [*counts, "", _bold(f"Yes. All {total:,} samples are those of the unbroken run, in its order.", "green")]
+
+
+@contextmanager
+def _workplace() -> Iterator[tuple[Path, Processes]]:
+    with tempfile.TemporaryDirectory(prefix="riffle-demo-") as folder:
+        processes = Processes(Path(folder))
+        try:
+            yield Path(folder), processes
+        finally:
+            interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)  # a second Ctrl-C must not stop this
+            processes.kill_all()
+            signal.signal(signal.SIGINT, interrupt)
+
+
+def _absolute(path: str) -> str:
+    return path if "://" in path else str(Path(path).expanduser().absolute())
+
+
+def _step(number: int, title: str, text: str) -> None:
+    _say(f"  {number}. {_bold(title.ljust(9))}{printable(text)}")
+
+
+def _bold(text: str, colour: str | None = None) -> str:
+    return click.style(text, colour, bold=True) if sys.stdout.isatty() else text
+
+
+def _indented(lines: Sequence[str]) -> list[str]:
+    return [f"     {line}" for line in lines]
+
+
+def _say(*lines: str) -> None:
+    print_lines(lines)

@@ -1,0 +1,37 @@
+"""Samples as values that Python and JSON can always hold."""
+
+from __future__ import annotations
+
+import base64
+import math
+from typing import Any
+
+import pyarrow as pa
+
+
+def plain_rows(samples: pa.RecordBatch) -> list[dict[str, Any]]:
+    columns = [column.cast(_with_text(column.type)) for column in samples.columns]
+    rows: list[dict[str, Any]] = pa.RecordBatch.from_arrays(columns, samples.schema.names).to_pylist()
+    return rows
+
+
+def _with_text(kind: pa.DataType) -> pa.DataType:
+    """Arrow writes out dates, since Python's own cannot hold nanoseconds or every year."""
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_with_text(field.type)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        item = _with_text(kind.value_type)
+        return kind if item == kind.value_type else pa.large_list(item)
+    return pa.string() if pa.types.is_temporal(kind) or pa.types.is_decimal(kind) else kind
+
+
+def for_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: for_json(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [for_json(item) for item in value]
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, float) and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    return for_json(value.item()) if hasattr(value, "item") else value  # older Arrow gives halves as NumPy's
