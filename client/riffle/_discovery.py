@@ -23,7 +23,7 @@ def endpoints(address: str) -> list[Endpoint]:
 
 
 def may_be_several(address: str) -> bool:
-    if "," in address:
+    if "," in address or _is_on_ray(address.strip()):
         return True
     host = "" if address.startswith("unix:") else _host_and_port(address.strip())[0]
     return host != "localhost" and ":" not in host and host.strip("0123456789.") != ""
@@ -32,6 +32,8 @@ def may_be_several(address: str) -> bool:
 def _resolve(address: str) -> list[Endpoint]:
     if address.startswith("unix:"):
         return [Endpoint(address, "", address)]
+    if _is_on_ray(address):
+        return _resolve_on_ray(address)
     host, port = _host_and_port(address)
     try:
         answers = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -50,10 +52,26 @@ def _resolve(address: str) -> list[Endpoint]:
     ]
 
 
+def _is_on_ray(address: str) -> bool:
+    return address.startswith("ray:") and not address.removeprefix("ray:").isdigit()  # a host may be called ray
+
+
+def _resolve_on_ray(address: str) -> list[Endpoint]:
+    """Replicas move from node to node, so their certificates carry the name."""
+    from riffle._ray_roster import replica_addresses
+
+    name, _, cluster = address.removeprefix("ray:").partition("@")
+    return [
+        Endpoint(endpoint.target, name, f"ray:{name} ({endpoint.shown})")
+        for replica in replica_addresses(name, cluster)
+        for endpoint in _resolve(replica)
+    ]
+
+
 def _host_and_port(address: str) -> tuple[str, int]:
     host, colon, port = address.rpartition(":")
     if not colon or address.endswith("]"):
         host, port = address, str(DEFAULT_PORT)
     if not (host and "/" not in host and port.isascii() and port.isdigit() and 0 < int(port) < 1 << 16):
-        raise RecipeError(f'{address!r} is not a server address. Give "host:port", "unix:PATH" or "local".')
+        raise RecipeError(f'{address!r} is not a server address. Give "host:port", "unix:PATH", "ray:NAME" or "local".')
     return host.strip("[]"), int(port)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import click
@@ -13,12 +14,13 @@ from riffle._progress import ScanBar
 from riffle.v1 import riffle_pb2 as pb
 from riffle_server.catalog.catalog import Catalog, Found, _splits_of
 from riffle_server.catalog.listing import list_shards
+from riffle_server.catalog.ray_runner import ray_runner
 from riffle_server.catalog.tasks import Progress
 from riffle_server.cli.options import with_resources
 from riffle_server.recipe.values import Recipe
 from riffle_server.service.recipes import recipe_at
 from riffle_server.service.state import Resources
-from riffle_server.storage.access import Storage
+from riffle_server.storage.access import Storage, remote_protocol
 from riffle_server.storage.store import Store
 from riffle_server.storage.store_cache import StoreCache
 
@@ -36,21 +38,30 @@ class _Indexed(NamedTuple):
 @click.argument("recipe")
 @click.option("--split", "splits", multiple=True, metavar="NAME", help="Only this split.  [default: all]")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--ray", "on_ray", is_flag=True, help="Do the work as tasks on a Ray cluster. Needs --state.")
 @with_resources
-def index(recipe: str, splits: tuple[str, ...], as_json: bool, resources: Resources) -> None:
+def index(recipe: str, splits: tuple[str, ...], as_json: bool, on_ray: bool, resources: Resources) -> None:
     """Scan and tokenize ahead of time.
 
     Does what the first stream of RECIPE would wait for. With --state, every server that has that store finds it done.
     """
-    sources = list(_index(_catalog(resources), recipe_at(recipe), splits))
+    if on_ray and resources.state is None:
+        raise click.UsageError("--ray needs --state: a URL or a shared folder, where the nodes leave their results.")
+    parsed = recipe_at(recipe)
+    with _catalog(resources, on_ray) as catalog:
+        sources = list(_index(catalog, parsed, splits))
     click.echo(json.dumps({"sources": [each._asdict() for each in sources]}) if as_json else _table(sources))
 
 
-def _catalog(resources: Resources) -> Catalog:
+@contextmanager
+def _catalog(resources: Resources, on_ray: bool) -> Iterator[Catalog]:
     if resources.state is None:
-        return resources.catalog()
+        yield resources.catalog()
+        return
     store = Store(resources.state)
-    return Catalog(store, StoreCache(resources.cache, resources.disk, store))
+    state = resources.state if remote_protocol(resources.state) else store.location
+    with ray_runner(state) if on_ray else nullcontext() as runner:
+        yield Catalog(store, StoreCache(resources.cache, resources.disk, store), runner)
 
 
 def _index(catalog: Catalog, recipe: Recipe, splits: tuple[str, ...]) -> Iterator[_Indexed]:
