@@ -6,8 +6,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from benchmarks.report import ranked_rows
-from benchmarks.results import Run
+from benchmarks.report import Record, ranked_rows
 from benchmarks.workloads import WORKLOADS
 
 KINDS = {
@@ -18,14 +17,14 @@ KINDS = {
 INCHES_PER_BAR = 0.23
 
 
-def draw_chart(run: Run, out: Path) -> None:
-    panels = {name: rows for name in WORKLOADS if (rows := ranked_rows(run, name))}
+def draw_chart(results: Record, out: Path) -> None:
+    panels = {name: rows for name in WORKLOADS if (rows := ranked_rows(results, name))}
     heights = [len(rows) + 2 for rows in panels.values()]
     figure = Figure(figsize=(8, 0.5 + INCHES_PER_BAR * sum(heights)), layout="constrained")
     grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
     for axes, (name, rows) in zip(grid.flat, panels.items(), strict=True):
-        names, rates = [row.loader.name for row in rows], [row.measurement.rate for row in rows]
-        bars = axes.barh(names, rates, 0.75, color=[KINDS[row.loader.kind][1] for row in rows])
+        names, rates = [row["name"] for row in rows], [row["rate"] for row in rows]
+        bars = axes.barh(names, rates, 0.75, color=[KINDS[row["kind"]][1] for row in rows])
         axes.bar_label(bars, [f"{rate:,.0f}" for rate in rates], padding=4, fontsize=9)
         axes.set_title(f"{name}: {WORKLOADS[name].unit} a second", loc="left", fontsize=11, fontweight="bold")
         axes.set(xticks=[], xlim=(0, 1.13 * rates[0]), ylim=(len(rows) - 0.4, -0.6))

@@ -46,6 +46,7 @@ def compare(loaders: Sequence[Loader], run: Run, calibration: Calibration) -> No
         if loader.key not in run.failures:
             conversion = convert(loader, run.work) if loader.converts else None
             run.rows[loader.key] = Row(loader, tuning, trial.measurement, conversion)
+            run.save()
 
 
 def _first_round(loader: Loader, run: Run, calibration: Calibration, stack: ExitStack) -> tuple[Tuning, Trial]:
@@ -81,12 +82,12 @@ TARGETS = (
 )
 
 
-def rate_figures(run: Run) -> Iterator[Figure]:
+def rate_figures(workload: str, run: Run) -> Iterator[Figure]:
     """A target is judged only if all of its rivals were measured, since the missing one might be the fastest."""
     for target in TARGETS:
-        if not (riffle := run.rows.get(target.riffle)):
+        if not (riffle := run.rows.get(target.riffle)) or riffle.loader.workload != workload:
             continue
-        peers = [loader for loader in LOADERS if loader.workload == riffle.loader.workload and loader.kind == "peer"]
+        peers = [loader for loader in LOADERS if loader.workload == workload and loader.kind == "peer"]
         rivals = [run.rows.get(peer.key) for peer in peers if target.is_rival(peer)]
         if all(rivals):
             best = max(rivals, key=lambda row: row.measurement.rate)

@@ -28,6 +28,10 @@ class Timing:
     warm_up: float = 1.5  # seconds after the first batch. Later rounds go on from a warm state, and take a third of it
     seconds: float = 4.0
 
+    def halved(self) -> "Timing":
+        """For loops that are steady from their start."""
+        return Timing(self.rounds, self.warm_up / 2, self.seconds / 2)
+
 
 @dataclass(frozen=True)
 class Contender:

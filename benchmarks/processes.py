@@ -5,9 +5,12 @@ import select
 import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -16,6 +19,14 @@ from benchmarks.environment import ROOT
 
 class Failed(Exception):
     """A loader, server or scenario did not do its job. The run reports it and goes on."""
+
+
+class Usage(NamedTuple):
+    """Of one process at one moment."""
+
+    time: float
+    memory: int  # its own bytes: resident private and shared memory, without mapped files
+    threads: int
 
 
 class Program:
@@ -104,6 +115,37 @@ class Program:
                 kibibytes += sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))
         return kibibytes * 1024
 
+    def usage(self) -> Usage:
+        """Leaves out children, and is cheap enough to ask for many times a second."""
+        fields = dict(line.split(":", 1) for line in Path(f"/proc/{self.pid}/status").read_text().splitlines())
+        if "RssAnon" not in fields:
+            raise self.failure("ended early")
+        kibibytes = sum(int(fields[name].split()[0]) for name in ("RssAnon", "RssShmem"))
+        return Usage(time.monotonic(), kibibytes * 1024, int(fields["Threads"]))
+
+    @contextmanager
+    def watched(self, interval: float = 0.02) -> Iterator[list[Usage]]:
+        """A list to which its usage is added every `interval` seconds, until the block ends."""
+        history, done = [self.usage()], threading.Event()
+
+        def watch() -> None:
+            with suppress(Failed):  # the last look, below, says so
+                while not done.wait(interval):
+                    history.append(self.usage())
+
+        thread = threading.Thread(target=watch)
+        thread.start()
+        try:
+            yield history
+        finally:
+            done.set()
+            thread.join()
+        history.append(self.usage())
+
     def bytes_read(self) -> int:
         """What it got from read calls, whether or not the page cache had it."""
         return sum(process.io_counters().read_chars for process in self._family())
+
+
+def peak_gibibytes(history: Sequence[Usage]) -> float:
+    return max(usage.memory for usage in history) / 2**30

@@ -1,93 +1,94 @@
-"""Writes a run's results as JSON and as Markdown."""
+"""Merges the runs in an output folder, and writes the results as JSON and as Markdown."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.results import Figure, Row, Run
+from benchmarks.results import Figure
 from benchmarks.workloads import WORKLOADS
+
+Record = dict[str, Any]
 
 LEGEND = """\
 `riffle` is on a unix socket and `riffle-tcp` on loopback. Both keep no decoded block from one pass to the next, while
 `riffle-all-cached` keeps them all. Loaders in italics are plain loops: they show the limit, and set no target.
 CPU time and memory are those of all processes, servers included. Memory is the peak of proportional private and shared
-memory, without mapped files. The first batch is timed once, from the start of the first process, imports included."""
+memory, without mapped files. The first batch is timed once, from the start of the first process, imports included.
+Compare only rates of the same run."""
 
 
-def write_report(run: Run, about: Mapping[str, Any], out: Path) -> str:
-    """`about` has the command, the machine, the versions and the run's length. Returns the Markdown."""
-    rows = {key: _record(row) for key, row in run.rows.items()}
-    figures = [{**asdict(figure), "met": figure.met} for figure in run.figures]
-    results = {**about, "timing": asdict(run.timing), "rows": rows, "figures": figures, "failures": run.failures}
+def merge_runs(out: Path) -> Record:
+    """For each loader, target and scenario: what the latest run that tried it found, with that run's number."""
+    runs, rows, figures, failures = [], {}, {}, {}
+    for number, file in enumerate(sorted((out / "runs").glob("*.json")), 1):
+        run = json.loads(file.read_text())
+        for name in (*run["rows"], *run["figures"], *run["failures"]):
+            for earlier in rows, figures, failures:
+                earlier.pop(name, None)
+        rows |= {key: {**row, "run": number} for key, row in run.pop("rows").items()}
+        failures |= {name: {"error": error, "run": number} for name, error in run.pop("failures").items()}
+        for group, found in run.pop("figures").items():
+            figures[group] = [{**figure, "met": Figure(**figure).met, "run": number} for figure in found]
+        runs.append({"run": number, **run})
+    return {"runs": runs, "rows": rows, "figures": figures, "failures": failures}
+
+
+def write_report(results: Record, out: Path) -> None:
     (out / "results.json").write_text(json.dumps(results, indent=2) + "\n")
-
-    parts = ["# Benchmarks", _setting(run, about)]
-    if run.figures:
-        parts += ["## Targets", _table(["Measure", "Result:", "Target", "Met", "From"], map(_target, run.figures))]
-    if run.rows:
+    figures = [figure for group in results["figures"].values() for figure in group]
+    parts = ["# Benchmarks"]
+    if figures:
+        parts += ["## Targets", _table(["Measure", "Result:", "Target", "Met", "From", "Run:"], map(_target, figures))]
+    if results["rows"]:
         parts += ["## Rates", "![Samples a second for each loader](rates.svg)", LEGEND]
     for name, workload in WORKLOADS.items():
-        if ranked := ranked_rows(run, name):
+        if ranked := ranked_rows(results, name):
             head = ["Loader", f"{workload.unit.capitalize()} a second:", "Slowest and fastest round:", "Workers:"]
-            head += ["CPU s a million:", "MiB:", "First batch, s:", "Conversion, s (CPU s):"]
+            head += ["CPU s a million:", "MiB:", "First batch, s:", "Conversion, s (CPU s):", "Run:"]
             parts += [f"### {name}", _table(head, map(_rate, ranked))]
-    for name, error in run.failures.items():
-        parts += [f"## Failed: {name}", f"```text\n{error.strip()}\n```"]
-    markdown = "\n\n".join(parts) + "\n"
-    (out / "results.md").write_text(markdown)
-    return markdown
+    for name, failure in results["failures"].items():
+        parts += [f"## Failed in run {failure['run']}: {name}", f"```text\n{failure['error'].strip()}\n```"]
+    cited = {one["run"] for one in (*figures, *results["rows"].values(), *results["failures"].values())}
+    for run in (run for run in results["runs"] if run["run"] in cited):
+        parts += [f"## Run {run['run']}", _setting(run)]
+    (out / "results.md").write_text("\n\n".join(parts) + "\n")
 
 
-def ranked_rows(run: Run, workload: str) -> list[Row]:
-    rows = [row for row in run.rows.values() if row.loader.workload == workload]
-    return sorted(rows, key=lambda row: -row.measurement.rate)
+def ranked_rows(results: Record, workload: str) -> list[Record]:
+    rows = [row for row in results["rows"].values() if row["workload"] == workload]
+    return sorted(rows, key=lambda row: -row["rate"])
 
 
-def _record(row: Row) -> dict[str, Any]:
-    return {
-        "kind": row.loader.kind,
-        "rate": row.measurement.rate,
-        "cpu_seconds_per_million": row.measurement.cpu_cost,
-        **row.tuning._asdict(),
-        **asdict(row.measurement),
-        "conversion": row.conversion and asdict(row.conversion),
-    }
-
-
-def _setting(run: Run, about: Mapping[str, Any]) -> str:
-    machine, timing = about["machine"], run.timing
+def _setting(run: Record) -> str:
     lines = [
-        f"Command: `{about['command']}`, which took {about['seconds'] / 60:.1f} minutes",
-        "Machine: {cores} cores of {processor}, {memory}, {system}, Python {python}".format_map(machine),
-        f"Rates: medians of {timing.rounds} interleaved rounds of {timing.seconds:g} s, after {timing.warm_up:g} s",
+        f"Command: `{run['command']}`, which began at {run['began']} and took {run['seconds'] / 60:.1f} minutes",
+        "Machine: {cores} cores of {processor}, {memory}, {system}, Python {python}".format_map(run["machine"]),
+        "Rates: medians of {rounds} interleaved rounds of {seconds:g} s, after {warm_up:g} s".format_map(run["timing"]),
     ]
-    for side, versions in about["versions"].items():
+    for side, versions in run["versions"].items():
         lines.append(f"{side}: " + ", ".join(f"{name} {version}" for name, version in versions.items()))
-    if not machine["quiet"]:
-        lines.append("**Other programs were using the machine, so these timings are not to be trusted.**")
+    if not run["machine"]["quiet"]:
+        lines.append("**Other programs were using the machine, so this run's timings are not to be trusted.**")
     return "\n".join(f"- {line}" for line in lines)
 
 
-def _target(figure: Figure) -> list[str]:
-    target = f"{figure.test} {figure.bound:g}" if figure.test else ""
-    met = {True: "met", False: "**missed**", None: ""}[figure.met]
-    value = f"{figure.value:,}" if isinstance(figure.value, int) else f"{figure.value:,.2f}"
-    return [figure.name, value, target, met, figure.detail]
+def _target(record: Record) -> list[str]:
+    figure = Figure(**{key: value for key, value in record.items() if key not in ("met", "run")})
+    return [*figure.cells(), str(record["run"])]
 
 
-def _rate(row: Row) -> list[str]:
-    seen, conversion = row.measurement, row.conversion
+def _rate(row: Record) -> list[str]:
     return [
-        {"riffle": "**{}**", "peer": "{}", "floor": "*{}*"}[row.loader.kind].format(row.loader.name),
-        f"{seen.rate:,.0f}",
-        f"{min(seen.rates):,.0f} to {max(seen.rates):,.0f}",
-        f"{row.tuning.workers}, one thread" if row.tuning.threads == 1 else str(row.tuning.workers),
-        f"{seen.cpu_cost:,.1f}",
-        f"{seen.peak_bytes / 2**20:,.0f}",
-        f"{seen.first_batch_seconds:.1f}",
-        f"{conversion.wall_seconds:.0f} ({conversion.cpu_seconds:.0f})" if conversion else "none",
+        {"riffle": "**{}**", "peer": "{}", "floor": "*{}*"}[row["kind"]].format(row["name"]),
+        f"{row['rate']:,.0f}",
+        f"{min(row['rates']):,.0f} to {max(row['rates']):,.0f}",
+        f"{row['workers']}, one thread" if row["threads"] == 1 else str(row["workers"]),
+        f"{row['cpu_seconds_per_million']:,.1f}",
+        f"{row['peak_bytes'] / 2**20:,.0f}",
+        f"{row['first_batch_seconds']:.1f}",
+        "{wall_seconds:.0f} ({cpu_seconds:.0f})".format_map(row["conversion"]) if row["conversion"] else "none",
+        str(row["run"]),
     ]
 
 

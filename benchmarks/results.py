@@ -1,13 +1,15 @@
 """What a run is given, and what it finds."""
 
+import json
 import operator
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from benchmarks.loaders import Conversion, Loader, Tuning
 from benchmarks.measuring import Measurement, Timing
@@ -30,6 +32,12 @@ class Figure:
     def met(self) -> bool | None:
         return None if self.test is None else bool(_TESTS[self.test](self.value, self.bound))
 
+    def cells(self) -> list[str]:
+        """Its name, value, target, verdict and detail, as text."""
+        value = f"{self.value:,}" if isinstance(self.value, int) else f"{self.value:,.2f}"
+        target = f"{self.test} {self.bound:g}" if self.test else ""
+        return [self.name, value, target, {True: "met", False: "**missed**", None: ""}[self.met], self.detail]
+
 
 @dataclass(frozen=True)
 class Row:
@@ -38,14 +46,49 @@ class Row:
     measurement: Measurement
     conversion: Conversion | None
 
+    def record(self) -> dict[str, Any]:
+        return {
+            "workload": self.loader.workload,
+            "name": self.loader.name,
+            "kind": self.loader.kind,
+            "rate": self.measurement.rate,
+            "cpu_seconds_per_million": self.measurement.cpu_cost,
+            **self.tuning._asdict(),
+            **asdict(self.measurement),
+            "conversion": self.conversion and asdict(self.conversion),
+        }
+
 
 @dataclass
 class Run:
+    """One command's results. They go to a file of its own as they come, so runs may overlap or be cut short."""
+
     work: Path  # keeps data, conversions and the peers' environment from one run to the next
     timing: Timing
+    file: Path
+    about: dict[str, Any]  # the command, the machine and the versions
     rows: dict[str, Row] = field(default_factory=dict)  # by the loader's key
-    figures: list[Figure] = field(default_factory=list)
-    failures: dict[str, str] = field(default_factory=dict)
+    figures: dict[str, list[Figure]] = field(default_factory=dict)  # by scenario or target
+    failures: dict[str, str] = field(default_factory=dict)  # by scenario or loader
+    began: float = field(default_factory=time.monotonic)
+
+    def add(self, group: str, figure: Figure) -> None:
+        self.figures.setdefault(group, []).append(figure)
+        print(" | ".join(filter(None, figure.cells())), flush=True)
+        self.save()
+
+    def save(self) -> None:
+        record = {
+            **self.about,
+            "seconds": time.monotonic() - self.began,
+            "timing": asdict(self.timing),
+            "rows": {key: row.record() for key, row in self.rows.items()},
+            "figures": {group: [asdict(figure) for figure in figures] for group, figures in self.figures.items()},
+            "failures": self.failures,
+        }
+        self.file.parent.mkdir(parents=True, exist_ok=True)
+        self.file.with_suffix(".partial").write_text(json.dumps(record, indent=2) + "\n")
+        self.file.with_suffix(".partial").replace(self.file)
 
     @contextmanager
     def attempt(self, name: str) -> Iterator[None]:
@@ -55,3 +98,4 @@ class Run:
         except Exception as error:
             self.failures[name] = str(error) if isinstance(error, Failed) else traceback.format_exc()
             print(f"FAILED {name}: {self.failures[name]}", file=sys.stderr)
+            self.save()

@@ -1,16 +1,22 @@
 """Starts `riffle serve` for a measurement."""
 
 import json
+import socket
 import sys
 import tempfile
+import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.processes import Program
 from benchmarks.workloads import RECIPE_NAME
+
+_READ_METRICS = ("read_bytes", "opens", "open_seconds", "read_seconds")
 
 
 @dataclass(frozen=True)
@@ -21,12 +27,34 @@ class Setup:
     flags: Sequence[str] = ("--reread",)  # users' data does not fit in memory, so by default no pass helps the next
     tcp: bool = False
     home: Path | None = None  # keeps state and cache for a later server; by default both start empty and are removed
+    metrics: bool = False
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+class Reads(NamedTuple):
+    """What a server has done with data files since its start."""
+
+    bytes: float
+    opens: float
+    open_seconds: float
+    seconds: float  # with opening
+
+    def since(self, earlier: "Reads") -> "Reads":
+        return Reads(*(now - then for now, then in zip(self, earlier, strict=True)))
 
 
 @dataclass(frozen=True)
 class Server:
     address: str
     program: Program
+    metrics_address: str | None
+
+    def reads(self) -> Reads:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://{self.metrics_address}/metrics", timeout=60) as page:
+            families = text_string_to_metric_families(page.read().decode())
+        values = {sample.name: sample.value for family in families for sample in family.samples}
+        return Reads(*(values[f"riffle_storage_{name}_total"] for name in _READ_METRICS))
 
 
 def write_recipe(recipe: Mapping[str, Any], folder: Path) -> Path:
@@ -35,18 +63,25 @@ def write_recipe(recipe: Mapping[str, Any], folder: Path) -> Path:
     return path
 
 
+def _free_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
 @contextmanager
 def serve(setup: Setup) -> Iterator[Server]:
     with tempfile.TemporaryDirectory(prefix="riffle-bench-") as scratch:
         home = setup.home or Path(scratch)
         listen = "127.0.0.1:0" if setup.tcp else f"unix:{scratch}/socket"
         places = ["--listen", listen, "--state", home / "state", "--cache", home / "cache"]
+        metrics = _free_address() if setup.metrics else None
+        places += ["--metrics", metrics] if metrics else []
         riffle = Path(sys.executable).with_name("riffle")
-        program = Program([riffle, "serve", write_recipe(setup.recipe, home), *places, *setup.flags])
+        program = Program([riffle, "serve", write_recipe(setup.recipe, home), *places, *setup.flags], setup.environment)
         try:
             while not (line := program.listen(600) or "").startswith("listening on "):
                 if not line:
                     raise program.failure("the server did not start")
-            yield Server(line.removeprefix("listening on "), program)
+            yield Server(line.removeprefix("listening on "), program, metrics)
         finally:
             program.close(terminate=True)

@@ -82,10 +82,15 @@ def _write_tokens(folder: Path) -> None:
                 tokens = random.choice(urn, some.sum())
                 tokens[some.cumsum() - 1] = END_OF_DOCUMENT
                 tokens.tofile(file)
-        count, version, uint16_code = len(lengths), 1, 8
-        header = struct.pack("<9sQBQQ", b"MMIDIDX", version, uint16_code, count, count + 1)
-        tables = lengths.astype("<i4"), (2 * (lengths.cumsum() - lengths)).astype("<i8"), np.arange(count + 1)
-        (folder / f"{source}.idx").write_bytes(header + b"".join(table.tobytes() for table in tables))
+        write_megatron_index(folder / f"{source}.idx", lengths)
+
+
+def write_megatron_index(path: Path, lengths: np.ndarray) -> None:
+    """For documents of uint16 tokens."""
+    count, version, uint16_code = len(lengths), 1, 8
+    header = struct.pack("<9sQBQQ", b"MMIDIDX", version, uint16_code, count, count + 1)
+    tables = lengths.astype("<i4"), (2 * (lengths.cumsum() - lengths)).astype("<i8"), np.arange(count + 1)
+    path.write_bytes(header + b"".join(table.tobytes() for table in tables))
 
 
 def _write_arrays(folder: Path) -> None:

@@ -1,7 +1,7 @@
 """Measurements beyond the comparison of rates. A scenario is a function that takes the `Run` and yields `Figure`s.
 
 To add one, write it and name it here. `servers.serve` starts a server, whose `program` tells its memory, CPU time and
-bytes read; `measuring.measure` takes rates in interleaved rounds; `workloads.made_once` keeps data between runs.
+bytes read; `measuring.measure` takes rates in interleaved rounds; `corpora` keeps data between runs.
 """
 
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 class Scenario:
     function: str  # imported only when it runs
     needs_peers: bool = False
+    by_default: bool = True
 
 
 SCENARIOS = {
@@ -22,5 +23,14 @@ SCENARIOS = {
     "one-read": Scenario("benchmarks.scenarios.scaling:one_read_for_all_ranks"),
     "shuffle": Scenario("benchmarks.scenarios.quality:shuffle"),
     "padding": Scenario("benchmarks.scenarios.quality:padding"),
+    "order": Scenario("benchmarks.scenarios.order:order_alone"),
+    "sources": Scenario("benchmarks.scenarios.order:many_sources"),
+    "trillion": Scenario("benchmarks.scenarios.sizes:trillion_tokens"),
+    "huge-rows": Scenario("benchmarks.scenarios.sizes:huge_rows"),
+    "many-shards": Scenario("benchmarks.scenarios.sizes:many_shards"),
+    "training-loop": Scenario("benchmarks.scenarios.training:waiting_for_tensors"),
+    "replicas": Scenario("benchmarks.scenarios.s3:replicas"),
+    "costs": Scenario("benchmarks.scenarios.costs:costs"),
+    "endurance": Scenario("benchmarks.scenarios.endurance:endurance", by_default=False),
     "megatron-agreement": Scenario("benchmarks.megatron_agreement:scenario", needs_peers=True),
 }

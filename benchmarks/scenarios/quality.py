@@ -1,27 +1,18 @@
 """What the batches hold: how well they are shuffled, and how much of them is padding."""
 
 import itertools
-import json
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
 import riffle
+from benchmarks.corpora import LABELS, ROWS_PER_LABEL, corpus
 from benchmarks.processes import Failed
 from benchmarks.results import Figure, Run
 from benchmarks.servers import Setup, serve
-from benchmarks.workloads import PACKED, RECIPE_NAME, SEED, data_of, made_once, recipe_for
+from benchmarks.workloads import PACKED, RECIPE_NAME, SEED, data_of, recipe_for
 
-SHARDS, LINE_BYTES, BATCH_SIZE = 48, 1024, 256
-ROWS_PER_SHARD = 10 * (256 << 20) // LINE_BYTES // SHARDS  # together, ten times the default window
-
-
-def _write_sorted_by_label(folder: Path) -> None:
-    for label in range(SHARDS):
-        frame = len(json.dumps({"label": label, "text": ""})) + 1
-        line = json.dumps({"label": label, "text": "x" * (LINE_BYTES - frame)}) + "\n"
-        (folder / f"{label:05d}.jsonl").write_text(line * ROWS_PER_SHARD)
+BATCH_SIZE = 256
 
 
 def _shards_per_batch(labels: np.ndarray) -> float:
@@ -31,14 +22,14 @@ def _shards_per_batch(labels: np.ndarray) -> float:
 
 def shuffle(run: Run) -> Iterator[Figure]:
     """The mean over a whole pass, whose start and end count too. A row's label is the number of its shard."""
-    folder = made_once(run.work / "data/sorted-by-label", _write_sorted_by_label)
+    folder = corpus("sorted-by-label", run.work)
     setup = Setup({"sources": [{"path": str(folder), "columns": ["label"]}]}, flags=())
     with serve(setup) as server, riffle.Stream(RECIPE_NAME, BATCH_SIZE, server=server.address) as stream:
         labels = np.concatenate([batch["label"] for batch in stream])
-    if np.bincount(labels).tolist() != [ROWS_PER_SHARD] * SHARDS:
+    if np.bincount(labels).tolist() != [ROWS_PER_LABEL] * LABELS:
         raise Failed("one epoch did not hold every shard's rows")
     ours, perfect = _shards_per_batch(labels), _shards_per_batch(np.random.default_rng(SEED).permutation(labels))
-    detail = f"{ours:.1f} and {perfect:.1f} of {SHARDS} shards"
+    detail = f"{ours:.1f} and {perfect:.1f} of {LABELS} shards"
     yield Figure(
         f"shards in a batch of {BATCH_SIZE}, over a perfect shuffle's", ours / perfect, "at least", 0.9, detail
     )

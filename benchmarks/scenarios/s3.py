@@ -1,27 +1,40 @@
-"""Text from an S3 store that is slow to answer."""
+"""Data in an S3 store, behind a link that is slow to answer or narrow."""
 
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from statistics import median
 from urllib.parse import urlsplit
 
+import numpy as np
+
+import riffle
+from benchmarks.corpora import EQUAL_BLOCK_ROWS, EQUAL_BLOCKS, corpus
 from benchmarks.loaders import BY_KEY, contender, riffle_contender
 from benchmarks.measuring import Contender, measure
-from benchmarks.processes import Program
+from benchmarks.processes import Failed, Program
 from benchmarks.results import Figure, Run
-from benchmarks.servers import Setup
-from benchmarks.workloads import data_of, recipe_for
+from benchmarks.servers import Setup, serve
+from benchmarks.workloads import RECIPE_NAME, data_of, recipe_for
 from tests.support.s3 import S3Server
 
 DELAY_SECONDS = 0.05
+LINK_BYTES_PER_SECOND = 20e6
+REPLICAS = 4
+
+
+def _link(store: S3Server, stack: ExitStack, delay: float = 0, bytes_per_second: float = 0) -> str:
+    """The URL of a new proxy to the store."""
+    command = [sys.executable, "-m", "benchmarks.link", urlsplit(store.endpoint).port, delay, bytes_per_second]
+    return f"http://127.0.0.1:{stack.enter_context(closing(Program(command))).listen(30)}"
 
 
 def slow_store(run: Run) -> Iterator[Figure]:
     """Every round starts new processes with empty caches. The link with no delay passes through the proxy too."""
 
-    def riffle(storage: dict[str, str]) -> Contender:
+    def served(storage: dict[str, str]) -> Contender:
         return riffle_contender("text", Setup(recipe_for("text", url, storage=storage)))
 
     def datasets(storage: dict[str, str], workers: int) -> Contender:
@@ -31,9 +44,7 @@ def slow_store(run: Run) -> Iterator[Figure]:
         return replace(peer, arguments={"data": url, "workers": workers, "storage": options}, environment=environment)
 
     def link(delay: float) -> dict[str, str]:
-        command = [sys.executable, "-m", "benchmarks.delay_proxy", urlsplit(store.endpoint).port, delay]
-        proxy = stack.enter_context(closing(Program(command)))
-        return store.options | {"endpoint_url": f"http://127.0.0.1:{proxy.listen(30)}"}
+        return store.options | {"endpoint_url": _link(store, stack, delay)}
 
     def rate(one: Contender) -> float:
         return measure([one], replace(run.timing, rounds=1))[0].rate
@@ -45,8 +56,8 @@ def slow_store(run: Run) -> Iterator[Figure]:
         workers = max(tried, key=tried.__getitem__)
         near_rates, far_rates, peer_rates = [], [], [tried[workers]]
         for number in range(run.timing.rounds):
-            near_rates.append(rate(riffle(near)))
-            far_rates.append(rate(riffle(far)))
+            near_rates.append(rate(served(near)))
+            far_rates.append(rate(served(far)))
             if number:
                 peer_rates.append(rate(datasets(far, workers)))
         peer_near = rate(datasets(near, workers))
@@ -59,3 +70,31 @@ def slow_store(run: Run) -> Iterator[Figure]:
         f"{ours:,.0f} and {theirs:,.0f} a second ({workers} workers; {peer_near:,.0f} in one round with none added)"
     )
     yield Figure(f"{name}: rate over datasets streaming", ours / theirs, "at least", 3, detail)
+
+
+def replicas(run: Run) -> Iterator[Figure]:
+    """One whole pass from empty caches, so nothing that was read before the clock started is counted."""
+
+    def one_pass(count: int) -> tuple[np.ndarray, float]:
+        with ExitStack() as stack:
+            links = [_link(store, stack, bytes_per_second=LINK_BYTES_PER_SECOND) for _ in range(count)]
+            setups = [Setup(recipe, (), tcp=True, environment=store.env | {"AWS_ENDPOINT_URL": one}) for one in links]
+            addresses = ",".join(stack.enter_context(serve(setup)).address for setup in setups)
+            stream = stack.enter_context(riffle.Stream(RECIPE_NAME, 256, server=addresses))  # this waits for the scans
+            start = time.monotonic()
+            ids = np.concatenate([batch["id"] for batch in stream])
+            return ids, size / (time.monotonic() - start)
+
+    folder = corpus("equal-blocks", run.work)
+    size = sum(shard.stat().st_size for shard in folder.iterdir())
+    with S3Server() as store:
+        recipe = {"sources": [{"path": f"{store.upload(folder)}/"}]}
+        (alone_ids, alone), (together_ids, together) = one_pass(1), one_pass(REPLICAS)
+    if not np.array_equal(np.sort(alone_ids), np.arange(EQUAL_BLOCKS * EQUAL_BLOCK_ROWS)):
+        raise Failed("one epoch did not hold each row once")
+    if not np.array_equal(alone_ids, together_ids):
+        raise Failed("the replicas gave another order than one server")
+    if not 0.8 < alone / LINK_BYTES_PER_SECOND < 1.02:
+        raise Failed(f"one server read {alone / 1e6:.1f} MB a second, so its link was not what limited it")
+    detail = f"{together / 1e6:.1f} and {alone / 1e6:.1f} MB a second, on links of {LINK_BYTES_PER_SECOND / 1e6:g}"
+    yield Figure(f"{REPLICAS} replicas with capped links: rate over one's", together / alone, "at least", 3.2, detail)

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 
 import numpy as np
 
 import riffle
+from benchmarks.corpora import corpus
 from benchmarks.loaders import riffle_contender
 from benchmarks.measuring import Contender, measure
 from benchmarks.processes import Failed
 from benchmarks.results import Figure, Run
 from benchmarks.servers import Setup, serve
-from benchmarks.workloads import RECIPE_NAME, TEXT, TEXT_ROWS, WEIGHTS, data_of, made_once, recipe_for
+from benchmarks.workloads import RECIPE_NAME, TEXT, TEXT_ROWS, WEIGHTS, data_of, recipe_for
 
 BUDGET_GIB = 2
 
@@ -29,15 +29,7 @@ def many_consumers(run: Run) -> Iterator[Figure]:
 
 
 def ten_times_the_data(run: Run) -> Iterator[Figure]:
-    text = data_of("text", run.work)
-
-    def link_ten_times(folder: Path) -> None:
-        for shard in text.glob("*/*.parquet"):
-            (folder / shard.parent.name).mkdir(exist_ok=True)
-            for copy in range(10):
-                (folder / shard.parent.name / f"{copy}-{shard.name}").hardlink_to(shard)
-
-    folders = text, made_once(run.work / "data/text-ten-times", link_ten_times)
+    folders = data_of("text", run.work), corpus("text-ten-times", run.work)
     setups = [Setup(recipe_for("text", folder), ["--reread", "--memory", f"{BUDGET_GIB}GiB"]) for folder in folders]
     small, large = measure([riffle_contender("text", setup) for setup in setups], run.timing)
     detail = f"{large.rate:,.0f} and {small.rate:,.0f} a second"
