@@ -18,14 +18,14 @@ _COPIED_BYTES = 1 << 20  # a smaller array is copied, so that keeping it does no
 
 
 class PlainColumns:
-    def __init__(self, table: pa.RecordBatch) -> None:
-        self._table = table
+    def __init__(self, table: pa.RecordBatch, memory: pa.Buffer | None) -> None:
+        self._table, self._memory = table, memory
         self.names = tuple(table.schema.names)
         self._converters: dict[str, Callable[[int, int], Any]] = {}
 
     def convert(self, name: str, start: int, stop: int) -> Any:
         if name not in self._converters:
-            self._converters[name] = _converter(self._table.schema.field(name), self._table.column(name))
+            self._converters[name] = _converter(self._table.schema.field(name), self._table.column(name), self._memory)
         return self._converters[name](start, stop)
 
     def arrow(self, start: int, stop: int) -> pa.RecordBatch:
@@ -53,7 +53,7 @@ def as_array(values: np.ndarray) -> pa.Array:
     return array
 
 
-def _converter(field: pa.Field, column: pa.Array) -> Callable[[int, int], Any]:
+def _converter(field: pa.Field, column: pa.Array, memory: pa.Buffer | None) -> Callable[[int, int], Any]:
     """Decides once for all the batches of a span."""
     kind, all_fixed, depth = field.type, True, 0
     while _is_list(kind):
@@ -64,7 +64,8 @@ def _converter(field: pa.Field, column: pa.Array) -> Callable[[int, int], Any]:
     if all_fixed or mark not in (None, VARIES):
         whole = _shaped(column)
         if whole is not None and not np.ma.isMaskedArray(whole):
-            return lambda start, stop: _owned(whole[start:stop])
+            writable = _writable(whole, memory)
+            return lambda start, stop: _owned(writable[start:stop])
         return lambda start, stop: _array_or_lists(column[start:stop])
     if mark == VARIES:
         return lambda start, stop: [_one_array(column[row : row + 1]) for row in range(start, stop)]
@@ -105,6 +106,16 @@ def _shaped(array: pa.Array) -> np.ndarray | None:
     values = np.ma.MaskedArray(np.zeros((len(array), *inner.shape[1:]), inner.dtype), True)
     values[valid] = inner
     return values
+
+
+def _writable(values: np.ndarray, memory: pa.Buffer | None) -> np.ndarray:
+    """Arrow marks all that it reads as read-only, even where it lies in memory of the client's own."""
+    if memory is None or values.nbytes <= _COPIED_BYTES:
+        return values
+    offset = values.ctypes.data - memory.address
+    if not 0 <= offset <= memory.size - values.nbytes:
+        return values
+    return np.frombuffer(memory, values.dtype, values.size, offset).reshape(values.shape)
 
 
 def _owned(values: np.ndarray) -> np.ndarray:

@@ -19,9 +19,10 @@ class Table:
 
     __slots__ = ("columns", "rows", "sources")
 
-    def __init__(self, rows: pa.RecordBatch, sources: np.ndarray) -> None:
+    def __init__(self, rows: pa.RecordBatch, sources: np.ndarray, memory: pa.Buffer | None = None) -> None:
+        """`memory` is the writable buffer that `rows` was read from, if there is one."""
         self.rows, self.sources = rows, sources
-        self.columns = PackedColumns(rows) if PACKING in (rows.schema.metadata or {}) else PlainColumns(rows)
+        self.columns = PackedColumns(rows) if PACKING in (rows.schema.metadata or {}) else PlainColumns(rows, memory)
 
     def part(self, start: int, stop: int) -> tuple[bytes, np.ndarray]:
         """Some rows alone, as `from_part` takes them."""
@@ -50,7 +51,7 @@ def tables_of(parts: Sequence[Received]) -> list[Table]:
     for number, described in enumerate(parts[0].span.tables):
         sources = np.frombuffer(described.sources, "<u4")
         if len(parts) == 1:
-            tables.append(Table(each[0][number], sources))
+            tables.append(Table(each[0][number], sources, parts[0].data))
             continue
         places = np.frombuffer(b"".join(part.span.tables[number].places for part in parts), "<u4")
         order = np.argsort(places)

@@ -73,7 +73,7 @@ class Stream:
             raise
 
     def _set_up(self, server: Server, request: pb.Open, has_answered: bool) -> None:
-        self._request = request
+        self._request, self._stride = request, request.workers or 1
         self._connection = Connection(server, has_answered)
         self._finalizer = weakref.finalize(self, self._connection.close)
         self._ready: deque[Batch] = deque()  # received, but not yet given to the loop
@@ -157,7 +157,7 @@ class Stream:
         self._check_usable()
         request = self._seek_request(step)
         request.worker = request.workers = 0
-        connection = Connection(self._connection.server, has_answered=True)
+        connection = self._connection.twin()
         try:
             while True:
                 opened = connection.open(request)
@@ -236,7 +236,8 @@ class Stream:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._set_up(state["server"], pb.Open.FromString(state["request"]), has_answered=True)
-        self._describe(pb.Opened.FromString(state["opened"]))
+        self._opened = pb.Opened.FromString(state["opened"])
+        self._labels = _labels_of(self._opened)
         self._base = Checkpoint.FromString(state["base"])
         self._stand_at(Checkpoint.FromString(state["place"]), state["epoch_steps"])
         self._skip, self._rewinds = state["skip"], state["rewinds"]
@@ -268,25 +269,16 @@ class Stream:
             if not self._ready:
                 self._receive()
                 continue
-            before = self._place, self._skip, self._epoch_steps, self._epochs_ended
-            try:
-                batch, span = self._ready.popleft(), self._ready_span
-                self._place, self._skip = batch._after, max(self._request.workers - 1, 0)
-                self._epoch_steps = span.epoch_steps or self._epoch_steps
-                if span.ends_epoch:
-                    self._end_epoch()
-                if time.monotonic() - self._acked_at > _ACK_SECONDS:
-                    self._acknowledge(0)
-            except BaseException:  # an interrupt: the loop has not received this batch
-                self._place, self._skip, self._epoch_steps, self._epochs_ended = before
-                self._ready.clear()
-                self._reading = False
-                raise
+            if time.monotonic() - self._acked_at > _ACK_SECONDS:
+                self._acknowledge(0)
+            # Python runs signal handlers only at calls and loops. With none from here to the yield, Ctrl-C cannot
+            # come between counting a batch and handing it over.
+            batch, span = self._ready[0], self._ready_span
+            del self._ready[0]
+            self._place, self._epoch_steps = batch._after, span.epoch_steps or self._epoch_steps
+            self._skip = self._request.worker if span.ends_epoch else self._stride - 1
+            self._epochs_ended += span.ends_epoch
             yield batch
-
-    def _end_epoch(self) -> None:
-        self._epochs_ended += 1
-        self._skip = self._request.worker
 
     def _receive(self) -> None:
         self._check_usable()
@@ -307,8 +299,9 @@ class Stream:
             span = self._ready_span = parts[0].span
             self._ready.extend(self._batches(parts, self._place[0]))
             if not self._ready:  # the epoch ends with other workers' steps
-                self._stand_at(span.checkpoint, span.epoch_steps)
-                self._end_epoch()
+                self._place = span.checkpoint, span.checkpoint.step, span.checkpoint.position
+                self._epoch_steps, self._skip = span.epoch_steps, self._request.worker
+                self._epochs_ended += 1
             self._waited += time.monotonic() - began
             self._acknowledge(1)
             self._reading = True
@@ -318,7 +311,7 @@ class Stream:
                 connection.hang_up()
 
     def _batches(self, parts: list[Received], template: Checkpoint) -> list[Batch]:
-        span, stride, labels = parts[0].span, max(self._request.workers, 1), self._labels
+        span, stride, labels = parts[0].span, self._stride, self._labels
         first, epoch = span.first_step, span.epoch
         template = span.checkpoint if span.HasField("checkpoint") else template
         batches = [
@@ -348,17 +341,15 @@ class Stream:
         self._ready.clear()
         self._reading = self._is_open_here = False
         opened = self._connection.open(request)
-        self._describe(opened)
-        self._stand_at(opened.checkpoint, opened.epoch_steps)
+        labels, checkpoint = _labels_of(opened), opened.checkpoint
+        # No calls from here on, so that an interrupt finds the stream wholly moved or not at all.
+        self._opened, self._labels, self._epoch_steps = opened, labels, opened.epoch_steps
+        self._place = checkpoint, checkpoint.step, checkpoint.position
         if new_base:
-            self._base = opened.checkpoint  # the earliest place from which every step since can be worked out
+            self._base = checkpoint  # the earliest place from which every step since can be worked out
         self._is_open_here, self._rewinds, self._skip = True, False, self._request.worker
         self._moves += 1
         return opened
-
-    def _describe(self, opened: pb.Opened) -> None:
-        self._opened = opened
-        self._labels = Labels(tuple(source.name for source in opened.sources), opened.seed_key)
 
     def _stand_at(self, checkpoint: Checkpoint, epoch_steps: int) -> None:
         self._place, self._epoch_steps = (checkpoint, checkpoint.step, checkpoint.position), epoch_steps
@@ -375,3 +366,7 @@ class Stream:
     def _check_usable(self) -> None:
         if not self._finalizer.alive:
             raise RiffleError("the stream is closed. Open another with resume=stream.checkpoint().")
+
+
+def _labels_of(opened: pb.Opened) -> Labels:
+    return Labels(tuple(source.name for source in opened.sources), opened.seed_key)

@@ -67,6 +67,7 @@ class Engine:
     def forget(self, contents: Contents) -> None:
         with self._lock:
             for key in [key for key in self._shelves if key[0] is contents]:
+                self.loader.forget(self._shelves[key])
                 self.cache.clear(self._shelves.pop(key))
 
     def check_fit(self, course: Course) -> None:

@@ -28,6 +28,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 _PLANS_AT_ONCE = 6  # the first batch should not wait for all the planning
 _MOST_PLANS = 512
+_SHORT_LEAD_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +83,7 @@ class Feed(Generic[T]):
         mark, replicas = self._claim.head, len(share.replicas) if share else 1
         self._cutter, self._share = SpanCutter(self._course, mark, self._seat, skip, span_steps), share
         if prefetch:
-            lead = self._engine.budget.prefetch * replicas // mean_sample_bytes(self._course, mark)
+            lead = self._lead_bytes() * replicas // mean_sample_bytes(self._course, mark)
             self._lead = max(1, min(lead, 2 * MAX_SPAN_POSITIONS))
         self._claim.has_peers |= not prefetch
         self._engine.cache.claim(self._shelf, self._claim)
@@ -108,6 +109,16 @@ class Feed(Generic[T]):
             return self._plan(Span(mark, mark, False, tables=[samples]))
 
         return await self._complete(plan)
+
+    def _lead_bytes(self) -> int:
+        """A long lead hides the latency of storage, and spreads the reading of a whole window at a pass's start.
+
+        Local blocks of a sample or two need neither, and are copied faster while still in the processor's cache.
+        """
+        contents, most = self._course.contents, self._engine.budget.prefetch
+        is_steady = contents.sizes.sum() <= 2 * contents.first_blocks[-1]
+        is_local = all(snapshot.is_local for snapshot in contents.snapshots)
+        return min(most, _SHORT_LEAD_BYTES * self._seat.world_size) if is_steady and is_local else most
 
     async def _complete(self, next_plan: Callable[[], _Plan]) -> T:
         def attempt() -> tuple[_Plan, list[T]]:

@@ -6,7 +6,9 @@ value lies, and copies each buffer of the result with one call.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from array import array as typed_array
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from operator import attrgetter
 
 import numpy as np
@@ -30,20 +32,23 @@ class _Node:
     def __init__(self, kind: pa.DataType, index: int) -> None:
         self.type, self.index = kind, index
         self.is_bytes = kind in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())
-        self.is_list = isinstance(kind, pa.ListType | pa.LargeListType)
-        self.is_large = kind in (pa.large_string(), pa.large_binary()) or isinstance(kind, pa.LargeListType)
+        self.is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_map(kind)
+        self.is_large = kind in (pa.large_string(), pa.large_binary()) or pa.types.is_large_list(kind)
+        self.is_struct = pa.types.is_struct(kind)
+        self._buffers = kind.num_buffers
         self.children: list[_Node] = []
         self.end = index + _FIELDS
         for number in range(kind.num_fields):
             self.children.append(_Node(kind.field(number).type, self.end))
             self.end = self.children[-1].end
 
-    def describe(self, array: pa.Array, line: list[int]) -> None:
-        own = array.buffers()[: self.type.num_buffers]
-        addresses = [0 if buffer is None else buffer.address for buffer in (*own, None, None, None)]
-        line += addresses[0] if array.null_count else 0, array.offset, addresses[1], addresses[2]
+    def describe(self, array: pa.Array, buffers: Iterator[pa.Buffer | None], line: list[int]) -> None:
+        """`buffers` are those of the whole column, which Arrow lists from the outside in."""
+        addresses = [0 if buffer is None else buffer.address for buffer in islice(buffers, self._buffers)] + [0, 0]
+        validity = addresses[0] if addresses[0] and array.null_count else 0
+        line[self.index : self.index + _FIELDS] = validity, array.offset, addresses[1], addresses[2]
         for number, child in enumerate(self.children):
-            child.describe(array.field(number) if pa.types.is_struct(self.type) else array.values, line)
+            child.describe(array.field(number) if self.is_struct else array.values, buffers, line)
 
 
 class Columns:
@@ -52,10 +57,11 @@ class Columns:
     def __init__(self, schema: pa.Schema) -> None:
         self.schema = schema
         self.nodes: dict[str, _Node] = {}
-        self.width = 1  # a chunk's line begins with its number of rows
+        self.empty_line = [0]  # a chunk's line begins with its number of rows
         for field in schema:
-            self.nodes[field.name] = _Node(field.type, self.width)
-            self.width = self.nodes[field.name].end
+            node = self.nodes[field.name] = _Node(field.type, len(self.empty_line))
+            self.empty_line += [0] * (node.end - node.index)
+            self.empty_line[node.index + _OFFSET] = _ABSENT
 
 
 class Block:
@@ -67,16 +73,15 @@ class Block:
         self.chunks = chunks
         self.rows = sum(map(len, chunks))
         self.memory = memory  # bytes that count against the budget
-        lines = np.zeros((len(chunks), columns.width), np.int64)
-        lines[:, [node.index + _OFFSET for node in columns.nodes.values()]] = _ABSENT
-        for line, chunk in zip(lines, chunks, strict=True):
-            line[0] = len(chunk)
-            for name, array in zip(chunk.schema.names, chunk.columns, strict=True):
-                node, described = columns.nodes[name], list[int]()
-                if array.type != node.type:  # the addresses would be read as something that they are not
-                    raise TypeError(f"column {name!r} is {array.type}, not {node.type}")
-                node.describe(array, described)
-                line[node.index : node.end] = described
+        lines = typed_array("q")
+        for chunk in chunks:
+            line = [len(chunk), *columns.empty_line[1:]]
+            for name, column in zip(chunk.schema.names, chunk.columns, strict=True):
+                node = columns.nodes[name]
+                if not column.type.equals(node.type):  # the addresses would be read as something that they are not
+                    raise TypeError(f"column {name!r} is {column.type}, not {node.type}")
+                node.describe(column, iter(column.buffers()), line)
+            lines.extend(line)
         self.addresses = lines.tobytes()
 
 
@@ -86,7 +91,9 @@ def gather(
     """Row `rows[i]` of `blocks[which[i]]`, for each i. `copy` makes the result's buffers of values."""
     if not len(rows):
         return pa.RecordBatch.from_pylist([], columns.schema)
-    table = np.frombuffer(b"".join(map(attrgetter("addresses"), blocks)), np.int64).reshape(-1, columns.width).T
+    table = (
+        np.frombuffer(b"".join(map(attrgetter("addresses"), blocks)), np.int64).reshape(-1, len(columns.empty_line)).T
+    )
     sizes = table[0] if table.shape[1] == len(blocks) else np.array([block.rows for block in blocks])
     if (rows >= sizes[which]).any():
         raise IndexError("a sample lies past the end of its block")
@@ -117,7 +124,7 @@ def _take(node: _Node, table: Ints, chunks: Ints, starts: Ints, counts: Ints | i
         return pa.nulls(total, kind)
     places = starts + listed[_OFFSET][chunks]
     validity = _bits(listed[_VALIDITY][chunks], places, counts) if listed[_VALIDITY].any() else None
-    if pa.types.is_struct(kind):  # `field` has applied the offset to the children already
+    if node.is_struct:  # `field` has applied the offset to the children already
         children = [_take(child, table, chunks, starts, counts, copy) for child in node.children]
         kind = pa.struct([field.with_type(child.type) for field, child in zip(kind, children, strict=True)])
         return pa.Array.from_buffers(kind, total, [validity], children=children)

@@ -1,94 +1,175 @@
-"""Decodes blocks in threads: each once however many ask, those that a consumer waits for first."""
+"""Decodes blocks in threads: each once however many ask, and those that a consumer waits for first.
+
+Recipes take turns, and none may have all the threads or all the memory, so one whose storage hangs stalls no other.
+"""
 
 from __future__ import annotations
 
 import itertools
-import queue
 import threading
+import time
+from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 
+from riffle import Unavailable
 from riffle_server.catalog.tasks import CORES
 from riffle_server.engine.block_cache import BlockCache
 from riffle_server.engine.gather import Block
 from riffle_server.engine.shelf import Shelf
 
-_REMOTE_THREADS = 48  # they mostly wait
-_NEEDED, _AHEAD = 0, 1
+_LOCAL_THREADS = min(max(2, CORES), 32)  # for one recipe
+_REMOTE_THREADS = 32  # they mostly wait
+_MOST_THREADS = 128
+_REST_SECONDS = 5  # for which nothing is prefetched from storage that has failed
 
 
-class _Pool:
-    """Threads are started as they are needed, and stay."""
+@dataclass(eq=False, slots=True)
+class _Load:
+    key: int
+    cost: int  # bytes while it is decoded
+    future: Future[Block] = field(default_factory=Future)
+    needed: bool = False
+    begun: bool = False
 
-    def __init__(self, size: int) -> None:
-        self.size, self.threads = size, 0
-        self.queue: queue.PriorityQueue[tuple[int, int, Shelf, int, Future[Block]]] = queue.PriorityQueue()
+
+@dataclass(eq=False, slots=True)
+class _Lane:
+    """The loads of one shelf from local files, or those from remote ones."""
+
+    shelf: Shelf
+    threads: int
+    needed: deque[_Load] = field(default_factory=deque)
+    ahead: deque[_Load] = field(default_factory=deque)  # one that is needed meanwhile stands in both
+    loads: dict[int, _Load] = field(default_factory=dict)  # waiting or running
+    running: int = 0
+    in_flight: int = 0
+    rests_until: float = 0.0
 
 
 class Loader:
     def __init__(self, cache: BlockCache, in_flight: int) -> None:
-        """Blocks that are being decoded take at most `in_flight` bytes together, or are alone."""
+        """Blocks that are being decoded take at most `in_flight` bytes together, beyond one for each recipe."""
         self._cache, self._limit = cache, in_flight
-        self._in_flight = 0
-        self._landed = threading.Condition()
-        self._pools = {True: _Pool(min(max(2, CORES), 32)), False: _Pool(_REMOTE_THREADS)}  # by whether files are local
-        self._numbers = itertools.count()
+        self._work_to_do = threading.Condition(threading.Lock())
+        self._lanes: dict[tuple[Shelf, bool], _Lane] = {}  # the one whose turn it is comes first
+        self._in_flight = self._threads = self._idle = 0
 
     def need(self, shelf: Shelf, keys: Iterable[int]) -> list[Future[Block]]:
-        with self._cache.lock:
-            return [self._ask(shelf, key, _NEEDED) for key in keys]
+        futures = []
+        with self._work_to_do:
+            for key in keys:
+                lane = self._lane(shelf, key)
+                if key not in lane.loads and (block := shelf.blocks.get(key)):
+                    futures.append(Future[Block]())
+                    futures[-1].set_result(block)
+                    continue
+                load = lane.loads.get(key) or self._new_load(lane, key)
+                if not load.needed:
+                    load.needed = True
+                    lane.needed.append(load)
+                futures.append(load.future)
+            self._wake()
+        return futures
 
     def prefetch(self, shelf: Shelf, keys: Iterable[int]) -> None:
         """A failure is dropped. It comes again when the block is needed."""
         missing = list(itertools.filterfalse(shelf.blocks.__contains__, keys))
-        if missing and not self._cache.is_full:
-            with self._cache.lock:
-                for key in itertools.filterfalse(shelf.loading.__contains__, missing):
-                    self._ask(shelf, key, _AHEAD)
+        if not missing or self._cache.is_full:
+            return
+        with self._work_to_do:
+            lanes = [lane for local in (True, False) if (lane := self._lanes.get((shelf, local)))]
+            for lane in lanes:
+                missing = list(itertools.filterfalse(lane.loads.__contains__, missing))
+            for key in itertools.filterfalse(shelf.blocks.__contains__, missing):
+                lane = self._lane(shelf, key)
+                lane.ahead.append(self._new_load(lane, key))
+            self._wake()
 
-    def _ask(self, shelf: Shelf, key: int, urgency: int) -> Future[Block]:
-        future = shelf.loading.get(key) or Future()
-        if key in shelf.blocks and key not in shelf.loading:
-            future.set_result(shelf.blocks[key])
-        elif not future.running():  # one that is queued already is queued again, further ahead
-            shelf.loading[key] = future
-            pool = self._pools[shelf.contents.snapshots[shelf.locate(key)[0]].is_local]
-            pool.queue.put((urgency, next(self._numbers), shelf, key, future))
-            if pool.threads < pool.size:
-                pool.threads += 1
-                threading.Thread(target=self._work, args=(pool,), name="load", daemon=True).start()
-        return future
+    def forget(self, shelf: Shelf) -> None:
+        with self._work_to_do:
+            self._lanes = {name: lane for name, lane in self._lanes.items() if lane.shelf is not shelf or lane.needed}
 
-    def _work(self, pool: _Pool) -> None:
+    def _lane(self, shelf: Shelf, key: int) -> _Lane:
+        local = shelf.contents.snapshots[shelf.locate(key)[0]].is_local
+        if (shelf, local) not in self._lanes:
+            self._lanes[shelf, local] = _Lane(shelf, _LOCAL_THREADS if local else _REMOTE_THREADS)
+        return self._lanes[shelf, local]
+
+    def _new_load(self, lane: _Lane, key: int) -> _Load:
+        load = lane.loads[key] = _Load(key, 2 * lane.shelf.estimate(key))
+        return load
+
+    def _wake(self) -> None:
+        """Gets one more thread going if there is work for it. That one does the same."""
+        if self._choose() is None:
+            return
+        if self._idle:
+            self._idle -= 1
+            self._work_to_do.notify()
+        elif self._threads < _MOST_THREADS:
+            self._threads += 1
+            threading.Thread(target=self._work, name="load", daemon=True).start()
+
+    def _choose(self) -> tuple[tuple[Shelf, bool], deque[_Load]] | None:
+        """The queue whose first load may begin now."""
+        for urgent in (True, False):
+            for name, lane in self._lanes.items():
+                waiting = lane.needed if urgent else lane.ahead
+                while waiting and (waiting[0].begun or not (urgent or self._prefetches(lane))):
+                    if not (load := waiting.popleft()).begun and not load.needed:
+                        del lane.loads[load.key]
+                if waiting and self._has_room(lane, waiting[0].cost, urgent):
+                    return name, waiting
+        return None
+
+    def _prefetches(self, lane: _Lane) -> bool:
+        return bool(lane.shelf.claims) and not self._cache.is_full and time.monotonic() >= lane.rests_until
+
+    def _has_room(self, lane: _Lane, cost: int, urgent: bool) -> bool:
+        own_limit = self._limit * (3 if urgent else 2) // 4
+        fits = self._in_flight + cost <= self._limit and lane.in_flight + cost <= own_limit
+        return not lane.running or (lane.running < lane.threads and fits)
+
+    def _work(self) -> None:
         while True:
-            self._load(*pool.queue.get())
+            self._run(*self._take())
 
-    def _load(self, urgency: int, _: int, shelf: Shelf, key: int, future: Future[Block]) -> None:
-        with self._cache.lock:
-            if future.running() or future.done():
-                return
-            if urgency == _AHEAD and (self._cache.is_full or not shelf.claims):
-                # If it is needed after all, it is in the queue a second time.
-                if shelf.loading.get(key) is future:
-                    del shelf.loading[key]
-                return
-            future.set_running_or_notify_cancel()
-        cost = min(2 * shelf.estimate(key), self._limit)
-        with self._landed:
-            self._landed.wait_for(lambda: self._in_flight + cost <= self._limit)
-            self._in_flight += cost
+    def _take(self) -> tuple[_Lane, _Load]:
+        with self._work_to_do:
+            while (chosen := self._choose()) is None:
+                self._idle += 1
+                self._work_to_do.wait()
+            name, waiting = chosen
+            lane = self._lanes[name] = self._lanes.pop(name)
+            load = waiting.popleft()
+            load.begun = True
+            lane.running += 1
+            lane.in_flight += load.cost
+            self._in_flight += load.cost
+            self._wake()
+        return lane, load
+
+    def _run(self, lane: _Lane, load: _Load) -> None:
         outcome: Block | Exception
         try:
-            outcome = self._cache.load(shelf, key)
+            outcome = self._cache.load(lane.shelf, load.key)
         except Exception as error:
             outcome = error
-        with self._landed:
-            self._in_flight -= cost
-            self._landed.notify_all()
-        with self._cache.lock:
-            if shelf.loading.get(key) is future:
-                del shelf.loading[key]
-        if isinstance(outcome, Exception):
-            future.set_exception(outcome)
-        else:
-            future.set_result(outcome)
+        ended = [load]
+        with self._work_to_do:
+            lane.running -= 1
+            lane.in_flight -= load.cost
+            self._in_flight -= load.cost
+            if isinstance(outcome, Unavailable):  # or each of the others would wait out the same fault in turn
+                lane.rests_until = time.monotonic() + _REST_SECONDS
+                ended += [each for each in lane.loads.values() if not each.begun]
+            for each in ended:
+                each.begun = True
+                del lane.loads[each.key]
+        for each in ended:
+            if isinstance(outcome, Exception):
+                each.future.set_exception(outcome)
+            else:
+                each.future.set_result(outcome)

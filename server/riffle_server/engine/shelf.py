@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -51,9 +50,8 @@ class Shelf:
         self._by_pass = reread or (contents.recipe.pack is not None and not contents.evaluation)
         self.size = sum(snapshot.size for snapshot in contents.snapshots)
         self.has_mapped_blocks = not contents.recipe.pack and any(map(contents.is_mapped, range(len(contents.sources))))
-        # The cache changes these three under its lock. Anyone may look a block up.
+        # The cache changes these two under its lock. Anyone may look a block up.
         self.blocks: dict[int, Block] = {}
-        self.loading: dict[int, Future[Block]] = {}
         self.claims: set[Claim] = set()
 
     def needs(self, course: Course, samples: Samples) -> Needs:
