@@ -43,6 +43,13 @@ class File(ABC):
     def read(self, start: int, stop: int) -> pa.Buffer:
         """Bytes `start` to `stop`, in one request. A range outside the file is a DataError, before any allocation."""
 
+    def read_into(self, start: int, target: memoryview) -> None:
+        """As `read`, for as many bytes as `target` has. After an error, it holds anything."""
+        target.cast("B")[:] = memoryview(self.read(start, start + target.nbytes)).cast("B")
+
+    def will_read(self, start: int, stop: int) -> None:  # noqa: B027 (most files have no use for it)
+        """A hint, which never raises."""
+
     @abstractmethod
     def open(self, buffer_size: int = 1 << 20) -> io.BufferedReader:
         """A seekable reader over `read`, with a position of its own, for libraries that want a file object."""

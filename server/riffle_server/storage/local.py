@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import stat
@@ -18,6 +19,7 @@ from riffle_server.storage.ranged import RangedFile
 
 _DESCRIPTORS = Pool(capacity=128)
 _MAPS = Pool(capacity=4096)  # a map holds no descriptor
+_CAN_ADVISE = hasattr(os, "posix_fadvise")
 _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG}
 
 
@@ -72,18 +74,41 @@ class LocalFile(RangedFile):
             self._release()
             raise self._changed(vanished=status is None)
 
+    def read_into(self, start: int, target: memoryview) -> None:
+        start, size, began = int(start), target.nbytes, time.perf_counter()
+        if not 0 <= start <= self.size - size:
+            raise self._outside(start, start + size)
+        if size:
+            try:
+                self._fill(target.cast("B"), start)
+            except OSError as error:
+                raise self._failure(error) from None
+            COUNTERS.add(bytes_read=size, requests=1, read_seconds=time.perf_counter() - began)
+
+    def will_read(self, start: int, stop: int) -> None:
+        if _CAN_ADVISE and start < stop:  # a length of 0 would mean all the rest
+            with contextlib.suppress(OSError, OverflowError, RiffleError):
+                descriptor = _DESCRIPTORS.get(self._key, self._open)
+                os.posix_fadvise(descriptor.number, start, stop - start, os.POSIX_FADV_WILLNEED)
+
     def _fetch(self, start: int, stop: int) -> pa.Buffer:
         try:
             return self._read(start, stop)
         except OSError as error:
-            self._release()  # a stale NFS handle is cured by opening again
-            self.check()
-            raise _fault(self.path, error) from None
+            raise self._failure(error) from None
+
+    def _failure(self, error: OSError) -> RiffleError:
+        self._release()  # a stale NFS handle is cured by opening again
+        self.check()
+        return _fault(self.path, error)
 
     def _read(self, start: int, stop: int) -> pa.Buffer:
-        descriptor = _DESCRIPTORS.get(self._key, self._open)
         data = pa.allocate_buffer(stop - start)
-        view = memoryview(data)
+        self._fill(memoryview(data), start)
+        return data
+
+    def _fill(self, view: memoryview, start: int) -> None:
+        descriptor = _DESCRIPTORS.get(self._key, self._open)
         done = 0
         while done < len(view):
             count = os.preadv(descriptor.number, [view[done:]], start + done)
@@ -91,7 +116,6 @@ class LocalFile(RangedFile):
                 raise OSError(errno.EIO, "it gave fewer bytes than its size")
             done += count
         self.check()  # afterwards, so that a write during the read is seen too
-        return data
 
     def _open(self) -> _Descriptor:
         began = time.perf_counter()

@@ -32,10 +32,7 @@ class RangedFile(File):
     def read(self, start: int, stop: int) -> pa.Buffer:
         start, stop = int(start), int(stop)  # NumPy's integers wrap around
         if not 0 <= start <= stop <= self.size:
-            raise DataError(
-                f"{self.path} has {self.size:,} bytes, but should hold bytes {start:,} to {stop:,}. "
-                "It is cut short or damaged: copy or write it again."
-            )
+            raise self._outside(start, stop)
         if start == stop:
             return pa.allocate_buffer(0)
         began = time.perf_counter()
@@ -48,6 +45,12 @@ class RangedFile(File):
 
     def memo(self, key: str, make: Callable[[], T], size: Callable[[T], int]) -> T:
         return _MEMOS.get((self.info, key), make, lambda value: size(value) + _MEMO_OVERHEAD)
+
+    def _outside(self, start: int, stop: int) -> DataError:
+        return DataError(
+            f"{self.path} has {self.size:,} bytes, but should hold bytes {start:,} to {stop:,}. "
+            "It is cut short or damaged: copy or write it again."
+        )
 
     def _changed(self, *, vanished: bool = False) -> FileChanged:
         what = "has vanished" if vanished else "has changed"

@@ -72,3 +72,17 @@ def test_a_fault_of_the_disk_is_not_a_fault_of_the_data(tmp_path, monkeypatch, n
     monkeypatch.setattr(os, "preadv", fail)
     with pytest.raises(expected, match="shard"):
         file.read(0, 4)
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_reading_into_memory_checks_and_counts_as_reading_does(tmp_path, mapped):
+    file, target, before = listed(tmp_path / "a", mapped=mapped), bytearray(4), COUNTERS.bytes_read
+    file.will_read(3, 7)
+    file.read_into(3, memoryview(target).cast("H"))
+    assert (target, COUNTERS.bytes_read - before) == (b"3456", 4)
+    with pytest.raises(DataError, match="bytes 7 to 11"):
+        file.read_into(7, memoryview(target))
+    (tmp_path / "a").unlink()
+    with pytest.raises(FileChanged):
+        file.read_into(0, memoryview(target))
+    file.will_read(0, 4)

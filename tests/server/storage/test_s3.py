@@ -207,3 +207,9 @@ def test_passing_faults_change_no_byte_over_plain_http(s3, proxy, url):
     assert [file.read(n, 50_000).to_pybytes() for n in range(15)] == [DATA[n:50_000] for n in range(15)]
     assert proxy.faults["throttle"] and proxy.faults["cut"]
     assert file.path.endswith("shard.bin?***")
+
+
+def test_an_object_is_read_into_memory_of_the_callers(s3, url):
+    target = bytearray(100)
+    opened(url, s3.options).read_into(50, memoryview(target))
+    assert target == DATA[50:150]
