@@ -12,6 +12,7 @@ from benchmarks.workloads import RECIPE_NAME
 from riffle.v1 import riffle_pb2 as pb
 
 PATIENCE_SECONDS = 180
+WAVE = 64
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
@@ -68,11 +69,14 @@ class BareConsumer:
         return raw
 
 
-async def join_job(address: str, batch_size: int, ranks: Iterable[int], world_size: int) -> list[BareConsumer]:
-    """Starts these ranks all at once, and takes their first step."""
+async def join_job(address: str, batch_size: int, ranks: range, world_size: int) -> list[BareConsumer]:
+    """Starts these ranks in waves, since a bare call that is turned away does not try again, and takes step 0."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    consumers = await asyncio.gather(*(BareConsumer(address).start(batch_size, rank, world_size) for rank in ranks))
+    consumers = []
+    for first in range(0, len(ranks), WAVE):
+        wave = ranks[first : first + WAVE]
+        consumers += await asyncio.gather(*(BareConsumer(address).start(batch_size, rank, world_size) for rank in wave))
     await take_step(consumers, 0)
     return consumers
 

@@ -52,7 +52,7 @@ def is_isolated() -> bool:
 
 def isolate(work: Path) -> None:
     """Turns telemetry off, and starts this program again in a network namespace of its own where Linux allows one."""
-    os.environ.update(OFFLINE, HF_HOME=str(work / "huggingface"))
+    os.environ.update(OFFLINE, GRPC_VERBOSITY="ERROR", HF_HOME=str(work / "huggingface"))
     if is_isolated():
         return
     unshare = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
