@@ -47,7 +47,8 @@ class PackedColumns:
             combined: np.ndarray = stored * mask if stored.dtype.kind == "f" else mask & (stored != 0)
             return combined
         if name == "labels":
-            labels = self._rows(name if name in self._stored else "input_ids")[start:stop, shift:].astype(np.int64)
+            stored = self._rows(name if name in self._stored else "input_ids")[start:stop, shift:]
+            labels = stored.astype(stored.dtype if stored.dtype.kind == "f" else np.int64)
             if self._has_padding(start, stop):
                 labels[_counting(length) >= self._real[start:stop, None] - shift] = IGNORED_LABEL
             return labels

@@ -11,6 +11,7 @@ from riffle_server.catalog.parts import Measure, Part, ShardParts
 from riffle_server.order import constants
 from riffle_server.order.keys import Ints
 from riffle_server.recipe.values import Pack
+from riffle_server.transforms.pack_layout import width
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +43,10 @@ def join_parts(shards: Sequence[ShardParts], measures: Sequence[Measure], pack: 
     rows, tokens = parts[:, 2], parts[:, 3]
     if pack:
         sizes = tokens * constants.TOKEN_BYTES
-        edges = _fill(tokens, max(constants.PIECE_TOKENS, constants.MIN_BLOCK_SEQUENCES * pack.length))
+        kept = tokens
+        if pack.too_long == "truncate":  # what is cut off fills no sequence
+            kept = np.maximum(np.minimum(tokens, rows * width(pack)), tokens // constants.MAX_READ_RATIO)
+        edges = _fill(kept, max(constants.PIECE_TOKENS, constants.MIN_BLOCK_SEQUENCES * pack.length))
     else:
         edges = _fit(np.maximum(sizes, read_sizes // constants.MAX_READ_RATIO), constants.BLOCK_BYTES)
     totals = [np.diff(np.append(0, np.cumsum(each))[edges]) for each in (rows, tokens, unfinished, sizes)]

@@ -54,6 +54,11 @@ class Catalog:
         self._scanning: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
+    def splits(self, recipe: Recipe) -> list[str]:
+        """Every split that any source has, "train" first."""
+        each = (_splits_of(source, list_shards(source, Storage(source.storage))) for source in recipe.sources)
+        return sorted(dict.fromkeys(name for names in each for name in names), key=lambda name: name != "train")
+
     def find(
         self,
         recipe: Recipe,
@@ -80,14 +85,20 @@ class Catalog:
             )
         self._check_room(snapshots)
         notes = [*recipe.notes, *(note for listing in listings for note in listing.notes)]
+        notes += [note for pair in zip(sources, listings, strict=True) for note in _unused_shares(*pair)]
         notes += [f"Left out a damaged shard: {damage}" for snapshot in snapshots for damage in snapshot.damage]
         if lacking:
             notes.append(f'Left out of the evaluation, for lack of a split "{split}": {", ".join(lacking)}.')
         return Found(tuple(selection.source for selection in selections), snapshots, tuple(notes))
 
     def _snapshot(self, recipe: Recipe, selection: Selection, pin: Pin | None, progress: Progress) -> Snapshot:
-        if pin is None:
-            return self._remember(self._scan(recipe, selection, progress))
+        snapshot = self._pinned(recipe, selection, pin, progress) if pin else self._scan(recipe, selection, progress)
+        # `expect` describes the files as they are now. A run that began on fewer has its fingerprint instead.
+        if selection.is_train_files and snapshot.shard_count == len(selection.shards):
+            self._scanner.check_expected(snapshot, progress)
+        return self._remember(snapshot)
+
+    def _pinned(self, recipe: Recipe, selection: Selection, pin: Pin, progress: Progress) -> Snapshot:
         source, stored = selection.source, self._stored(pin.fingerprint)
         fix = f'set `accept_changes: [data]` in the recipe to start a new pass of "{source.name}".'
         failure: DataError | None = None
@@ -98,7 +109,7 @@ class Catalog:
                 failure = failure or error
                 continue
             if snapshot.fingerprint == pin.fingerprint:
-                return self._remember(snapshot)
+                return snapshot
             if stored and (difference := _difference(snapshot, stored)):
                 raise CheckpointError(f"{difference} Restore the shard, or {fix}")
         names = {shard.name for shard in selection.shards}
@@ -115,7 +126,7 @@ class Catalog:
         )
 
     def _scan(self, recipe: Recipe, selection: Selection, progress: Progress) -> Snapshot:
-        settings = recipe.pack, recipe.by, recipe.skip_damaged, selection.dealt, selection.is_train_files
+        settings = recipe.pack, recipe.by, recipe.skip_damaged, selection.dealt
         files = records.digest_of_bytes(repr(selection.shards).encode("utf-8", "backslashreplace"))
         tokenizer = selection.tokenizer and (selection.tokenizer.digest, selection.tokenizer.eos)
         key = records.digest_of(replace(selection.source, weight=None), files, settings, tokenizer)
@@ -148,8 +159,9 @@ class Catalog:
         tokenized = sum(snapshot.tokenized_bytes for snapshot in snapshots)
         if tokenized > self.cache.limit and not self.cache.is_shared:
             raise RecipeError(
-                f"the tokenized shards take {format_size(tokenized)}, but the cache in {self.cache.folder} may hold only "
-                f"{format_size(self.cache.limit)}. Raise --disk (RIFFLE_DISK), or give --state a place to keep them."
+                f"the tokenized shards take {format_size(tokenized)}, but the cache in {self.cache.folder} may hold "
+                f"only {format_size(self.cache.limit)}. Raise --disk (RIFFLE_DISK), or give --state a place to keep "
+                "them."
             )
 
 
@@ -164,6 +176,16 @@ def _splits_of(source: Source, listing: Listing) -> list[str]:
     )
     named = [name for name, shards in listing.splits.items() if shards and (name != "train" or dealt is None)]
     return list(dict.fromkeys([*named, *(dealt or ())]))
+
+
+def _unused_shares(source: Source, listing: Listing) -> Iterator[str]:
+    for name, share in source.splits.shares if source.splits and "train" in listing.splits else ():
+        if name != "train" and listing.splits.get(name):
+            yield (
+                f'Source "{source.name}" has files of its own for split "{name}", so the {float(share):.1%} of its '
+                f'training rows that `splits` deals to "{name}" are in no split. Give that share another name, or '
+                "set `splits: null` in the source."
+            )
 
 
 def _select(source: Source, listing: Listing, split: str, tokenizers: Mapping[str, Tokenizer]) -> Selection | None:

@@ -6,6 +6,8 @@ compressed shard then shuffles as finely as any other.
 
 from __future__ import annotations
 
+import threading
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,7 +19,7 @@ import pyarrow as pa
 from riffle import DataError
 from riffle_server.catalog import records
 from riffle_server.catalog.pieces import PieceReader, Rows
-from riffle_server.catalog.shards import ScannedShard
+from riffle_server.catalog.shards import ScannedShard, is_damage
 from riffle_server.formats.base import TokenFormat
 from riffle_server.order.constants import PIECE_TOKENS
 from riffle_server.order.keys import Ints
@@ -26,6 +28,10 @@ from riffle_server.storage.cache import Cache
 from riffle_server.transforms.pack import is_number_list, list_lengths
 from riffle_server.transforms.rows import TOKENS
 from riffle_server.transforms.splits import ShardSplit
+
+_LARGEST_ID = (1 << 63) - 1
+_tokenizing: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+_tokenizing_lock = threading.Lock()
 
 
 class Part(NamedTuple):
@@ -42,6 +48,7 @@ class Measure:
     high: int = 0
     unequal: set[str] = field(default_factory=set)  # columns of lists that are not always as long as the tokens
     stored_bytes: int = 0  # of tokenized parts in the cache
+    damage: str = ""  # why `on_error: skip` leaves the shard out
 
 
 @dataclass(frozen=True)
@@ -53,18 +60,24 @@ class ShardParts:
     split: ShardSplit | None
     tokens: str | None  # the column whose tokens are counted, if any are
     packed: bool
+    skip_damaged: bool = False
 
     @property
     def is_local(self) -> bool:
         return remote_protocol(self.shard.listed.file.path) is None or self.reader.steps.tokenizer is not None
 
     def cached(self, cache: Cache) -> Measure | None:
-        if self._is_known():
-            return self._from_scan()
-        return _decode_measure(cache.get("parts", self.key))
+        if self.is_left_out:
+            return Measure(_table([]))
+        return self._from_scan() if self._is_known() else _decode_measure(cache.get("parts", self.key))
 
     def run(self, cache: Cache) -> Measure:
-        pieces = [self._measure_piece(cache, piece) for piece in range(len(self.shard.scan.pieces))]
+        try:
+            pieces = [self._measure_piece(cache, piece) for piece in range(len(self.shard.scan.pieces))]
+        except DataError as error:
+            if not (self.skip_damaged and is_damage(error)):
+                raise
+            return Measure(_table([]), damage=str(error))
         measure = Measure(
             np.concatenate([_table([]), *(each.parts for each in pieces)]),
             min((each.low for each in pieces), default=0),
@@ -79,9 +92,7 @@ class ShardParts:
         if not self.reader.steps.tokenizer:
             yield from self.reader.read(self.shard, part.piece, self.split, columns, mapped)
             return
-        record = cache.get("tokens", self._part_key(part.piece, part.number))
-        if record is None:
-            [record] = [made for each, made in self._tokenize(cache, part.piece) if each.number == part.number]
+        record = cache.get("tokens", self._part_key(part.piece, part.number)) or self._tokenize_again(cache, part)
         for batch in pa.ipc.open_stream(record):
             yield batch.column(0).to_numpy(), [batch.column(1 + self._columns.index(name)) for name in columns]
 
@@ -95,11 +106,21 @@ class ShardParts:
 
     @cached_property
     def key(self) -> str:
-        source, tokenizer = self.reader.source, self.reader.steps.tokenizer
-        rows = source.where, source.templates, source.columns, source.tokenize and source.tokenize.column
-        schema = self.reader.stored.to_string(truncate_metadata=False)
+        """Columns that are not read have no part in it, so a new shard that adds one has nothing tokenized again."""
         shard = self.shard.cache_key, dict(self.shard.listed.partition), self.split
-        return records.digest_of(shard, rows, schema, tokenizer and tokenizer.digest, self.tokens, self.packed)
+        return records.cache_key(shard, self.reader.digest(self._columns))
+
+    @cached_property
+    def is_left_out(self) -> bool:
+        """Whether it gives no rows, for a reason that takes no reading."""
+        if not self.shard.rows or (self.split and self.split.verdict(0, self.shard.rows) is False):
+            return True
+        return bool(self.shard.listed.partition) and self.reader.rules_out(self.shard)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether rows are kept in runs, so that a read filters next to nothing."""
+        return not self.reader.source.where and (self.split is None or self.split.hash_key is None)
 
     @cached_property
     def _columns(self) -> tuple[str, ...]:
@@ -121,22 +142,18 @@ class ShardParts:
 
     def _is_known(self) -> bool:
         """Whether the scan already tells all."""
-        if not self.shard.rows:
-            return True
-        whole = self.split is None or self.split.verdict(0, self.shard.rows) is not None
+        whole = self.split is None or self.split.verdict(0, self.shard.rows) is True
         return whole and (self._is_indexed() if self.tokens else not self.reader.source.where)
 
     def _from_scan(self) -> Measure:
         scan = self.shard.scan
-        if not self.shard.rows or (self.split and not self.split.verdict(0, self.shard.rows)):
-            return Measure(_table([]))
         pieces = np.arange(len(scan.pieces), dtype=np.int64)
         parts = np.column_stack([pieces, 0 * pieces, scan.each_piece("rows"), scan.each_piece("tokens")])
         return Measure(parts, *self._bounds_of_type()) if self.tokens else Measure(parts)
 
     def _bounds_of_type(self) -> tuple[int, int]:
         bounds = np.iinfo(self.shard.scan.schema.field(TOKENS).type.value_type.to_pandas_dtype())
-        return int(bounds.min), min(int(bounds.max), np.iinfo(np.int64).max)
+        return int(bounds.min), min(int(bounds.max), _LARGEST_ID)
 
     def _measure_piece(self, cache: Cache, index: int) -> Measure:
         piece, first = self.shard.scan.piece(index), int(self.shard.first_rows[index])
@@ -159,16 +176,21 @@ class ShardParts:
     def _examine(self, arrays: list[pa.Array], measure: Measure) -> int:
         lengths, values = list_lengths(arrays[0]), arrays[0].flatten()
         if values.null_count:
-            path = self.reader.open(self.shard).file.path
-            raise DataError(f"{path} has a null among the token IDs of column {self.tokens!r}. Mend the file.")
+            raise self._bad_token("a null")
         if len(values):
             ids = values.to_numpy()
             measure.low, measure.high = min(measure.low, int(ids.min())), max(measure.high, int(ids.max()))
+            if measure.high > _LARGEST_ID:
+                raise self._bad_token(f"{measure.high:,}, which int64 cannot hold,")
         for name, column in zip(self._columns[1:], arrays[1:], strict=True):
             differs = (list_lengths(column) != lengths) & column.is_valid().to_numpy(zero_copy_only=False)
             if differs.any() or column.flatten().null_count:
                 measure.unequal.add(name)
         return int(lengths.sum())
+
+    def _bad_token(self, what: str) -> DataError:
+        path = self.reader.open(self.shard).file.path
+        return DataError(f"{path} has {what} among the token IDs of column {self.tokens!r}. Mend the file.")
 
     def _measure_tokenized(self, cache: Cache, piece: int) -> Measure:
         # Each piece has a record of its own, so that an interrupted run goes on in the middle of a shard.
@@ -180,6 +202,21 @@ class ShardParts:
             measure = Measure(_table([part for part, _ in sizes]), 0, high, set(), sum(size for _, size in sizes))
             cache.put("parts", key, _encode_measure(measure))
         return measure
+
+    def _tokenize_again(self, cache: Cache, part: Part) -> bytes:
+        """For a part that the cache has lost. That remakes all parts of the piece, so others who miss one wait."""
+        with _tokenizing_lock:
+            lock = _tokenizing.setdefault(self._part_key(part.piece, -1), threading.Lock())
+        with lock:
+            if record := cache.get("tokens", self._part_key(part.piece, part.number)):
+                return record
+            found = [made for each, made in self._tokenize(cache, part.piece) if each == part]
+        if not found:
+            raise DataError(
+                f"{self.reader.open(self.shard).file.path} no longer gives the tokens that it gave when it was "
+                "scanned. Install the version of `tokenizers` that was used then, or empty the cache."
+            )
+        return found[0]
 
     def _tokenize(self, cache: Cache, piece: int) -> Iterator[tuple[Part, bytes]]:
         waiting: list[pa.RecordBatch] = []

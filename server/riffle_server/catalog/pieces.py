@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from riffle import DataError, RecipeError, RiffleError
+from riffle_server.catalog import records
 from riffle_server.catalog.listing import ListedShard
 from riffle_server.catalog.shards import ScannedShard, checked_again, open_shard, unreadable
 from riffle_server.formats.base import Scan, Shard, TokenFormat
@@ -53,6 +54,7 @@ class PieceReader:
         self.steps = RowSteps(source, stored, tokenizer)
         self._storages = Storage(source.storage), Storage(source.storage, mapped=True)
         self._touched: dict[str, ListedShard] = {}  # shards whose times changed while their content did not
+        self._digests: dict[tuple[str, ...], str] = {}
         self._inputs = lru_cache(8)(self.steps.inputs)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
@@ -75,6 +77,20 @@ class PieceReader:
                 numbers, batch = numbers[passes.to_numpy(zero_copy_only=False)], batch.filter(passes)
             if len(numbers):
                 yield numbers, self.steps.apply(batch, columns)
+
+    def rules_out(self, shard: ScannedShard) -> bool:
+        """Whether the shard's hive folders alone show that `where` keeps none of its rows."""
+        names = shard.listed.partition.keys() - set(shard.scan.schema.names)
+        folders = pa.schema(field for field in self._inputs(()) if field.name in names)
+        return bool(folders) and self.steps.rules_out(self._in_schema(shard, _no_columns(1), folders))
+
+    def digest(self, columns: tuple[str, ...]) -> str:
+        """Of all that decides what `read` gives for `columns`, the shard and the split aside."""
+        if columns not in self._digests:
+            types = [(field.name, str(field.type)) for field in self._inputs(columns)]
+            tokenizer = self.steps.tokenizer and self.steps.tokenizer.digest
+            self._digests[columns] = records.digest_of(self.steps.making_of(columns), types, tokenizer)
+        return self._digests[columns]
 
     def indexed_lengths(self, shard: ScannedShard, piece: int, split: ShardSplit | None) -> tuple[Ints, Ints]:
         """The numbers and lengths of the split's documents in a piece of a token file, from its index."""
@@ -107,7 +123,7 @@ class PieceReader:
         present = set(scan.schema.names)
         columns = [name for name in inputs.names if name in present]
         if not columns:
-            yield pa.RecordBatch.from_arrays([pa.nulls(piece.rows)], [""])
+            yield _no_columns(piece.rows)
             return
         given = 0
         for attempt in range(3):
@@ -123,7 +139,7 @@ class PieceReader:
                 if attempt == 2:
                     raise
                 self._touched[shard.listed.name] = checked_again(shard, self.source.storage)
-            except RiffleError:
+            except (RiffleError, MemoryError):
                 raise
             except Exception as error:
                 raise unreadable(opened.file, shard.format, error) from error
@@ -151,6 +167,10 @@ class PieceReader:
             raise DataError(f"{self.open(shard).file.path}: {error}") from None
 
 
+def _no_columns(rows: int) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays([pa.nulls(rows)], [""]).select([])
+
+
 def token_column(reader: PieceReader, wanted: str, why: str) -> str:
     """The column that holds a source's tokens."""
     schema, source = reader.steps.schema, reader.source
@@ -160,6 +180,7 @@ def token_column(reader: PieceReader, wanted: str, why: str) -> str:
         found = f"has no column {name!r}" if kind is None else f"holds {kind} in column {name!r}"
         raise RecipeError(
             f'{source.place}: {why} needs lists of token IDs, but source "{source.name}" {found}. Add `tokenize`, '
-            f"or name the right column with `pack: {{column: ...}}` or `columns`. It has: {', '.join(schema.names[:40])}."
+            "or name the right column with `pack: {column: ...}` or `columns`. "
+            f"It has: {', '.join(schema.names[:40])}."
         )
     return name

@@ -7,12 +7,17 @@ from typing import Any
 
 from riffle_server.order.constants import ORDER_VERSION
 
-_RECORD_VERSION = 1
+_DIGEST_VERSION = 1  # checkpoints hold digests, so it changes only with theirs
+_RECORD_VERSION = 2  # raise it when cached records no longer hold
+
+
+def cache_key(*facts: Any) -> str:
+    return digest_of(_RECORD_VERSION, *facts)
 
 
 def digest_of(*facts: Any) -> str:
-    """A cache key or fingerprint. Frozen values count by their fields, and others that JSON lacks by their text."""
-    return digest_of_bytes(json.dumps([_RECORD_VERSION, ORDER_VERSION, facts], sort_keys=True, default=_plain).encode())
+    """The same in every release. Frozen values count by their fields, and others that JSON lacks by their text."""
+    return digest_of_bytes(json.dumps([_DIGEST_VERSION, ORDER_VERSION, facts], sort_keys=True, default=_plain).encode())
 
 
 def digest_of_bytes(data: bytes) -> str:

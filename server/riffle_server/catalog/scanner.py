@@ -55,13 +55,13 @@ class Scanner:
         _check_has_rows(source, scanned)
         pieces = PieceReader(source, stored_schema(source, scanned), selection.tokenizer)
         tokens = _counted_column(recipe, pieces, scanned)
-        shards = [ShardParts(pieces, shard, None, tokens, pack is not None) for shard in scanned]
+        shards = [ShardParts(pieces, shard, None, tokens, pack is not None, recipe.skip_damaged) for shard in scanned]
         if source.splits and selection.dealt:
             splits = deal(source.splits, selection.dealt, [(shard.listed.name, shard.rows) for shard in scanned])
             shards = [replace(shard, split=split) for shard, split in zip(shards, splits, strict=True)]
+        if tokens and (pack or pieces.steps.tokenizer):
+            _check_has_column(shards, tokens)
         measures = self._measure(shards, progress)
-        if selection.is_train_files:
-            self._check_expected(shards, measures, progress)
 
         reader = BlockReader(pieces, shards, join_parts(shards, measures, pack), self.cache, _eos(recipe, pieces))
         samples, real_tokens = reader.blocks.rows, reader.blocks.tokens
@@ -71,22 +71,20 @@ class Scanner:
         bounds = min(each.low for each in measures), max(each.high for each in measures)
         companions = _companions(pieces, shards, measures) if pack else ()
         stored_bytes = sum(each.stored_bytes for each in measures)
-        return Snapshot(reader, samples[numbers], numbers, int(real_tokens.sum()), bounds, companions, stored_bytes)
+        causes = (shard.damage or measure.damage for shard, measure in zip(scanned, measures, strict=True))
+        damage = tuple(filter(None, causes))
+        return Snapshot(
+            reader, samples[numbers], numbers, int(real_tokens.sum()), bounds, companions, stored_bytes, damage
+        )
 
-    def _measure(self, shards: Sequence[ShardParts], progress: Progress) -> list[Measure]:
-        pieces = shards[0].reader
-        activity = f"{'tokenizing' if pieces.steps.tokenizer else 'counting'} {pieces.source.name}"
-        return self._runner.run(shards, self.cache, activity, progress)
-
-    def _check_expected(self, shards: Sequence[ShardParts], measures: Sequence[Measure], progress: Progress) -> None:
+    def check_expected(self, snapshot: Snapshot, progress: Progress) -> None:
         """`expect` is about the files: it counts before `splits` and `where`."""
-        pieces = shards[0].reader
+        shards, pieces = snapshot.reader.shards, snapshot.reader.pieces
         source = pieces.source
-        found = {"rows": sum(each.shard.rows for each in shards)}
-        if source.expect_tokens is not None:
-            if source.where or shards[0].split:
-                unfiltered = PieceReader(replace(source, where=()), pieces.stored, pieces.steps.tokenizer)
-                measures = self._measure([replace(each, reader=unfiltered, split=None) for each in shards], progress)
+        found = {"rows": sum(each.shard.rows for each in shards), "tokens": snapshot.tokens or 0}
+        if source.expect_tokens is not None and (source.where or shards[0].split):
+            unfiltered = PieceReader(replace(source, where=()), pieces.stored, pieces.steps.tokenizer)
+            measures = self._measure([replace(each, reader=unfiltered, split=None) for each in shards], progress)
             found["tokens"] = sum(int(each.parts[:, 3].sum()) for each in measures)
         for unit, expected in (("rows", source.expect_rows), ("tokens", source.expect_tokens)):
             if expected is not None and found[unit] != expected:
@@ -95,13 +93,19 @@ class Scanner:
                     f"`expect` says {expected:,}. Check for missing or extra files, or correct `expect`."
                 )
 
+    def _measure(self, shards: Sequence[ShardParts], progress: Progress) -> list[Measure]:
+        pieces = shards[0].reader
+        activity = f"{'tokenizing' if pieces.steps.tokenizer else 'counting'} {pieces.source.name}"
+        return self._runner.run(shards, self.cache, activity, progress)
+
     def _count_sequences(self, reader: BlockReader, pack: Pack, progress: Progress) -> tuple[Ints, Ints]:
         """The sequences and the real tokens of each block."""
         blocks = reader.blocks
         if not len(blocks) or (pack.method == "concat" and pack.too_long == "split"):
             tokens = blocks.tokens + (reader.eos is not None) * (blocks.rows - blocks.unfinished)
             return sequences_in(pack, tokens), tokens
-        key = records.digest_of([shard.key for shard in reader.shards], pack, reader.eos)
+        cuts = records.digest_of_bytes(blocks.shard_edges.tobytes() + blocks.edges.tobytes())
+        key = records.cache_key([shard.key for shard in reader.shards], cuts, pack, reader.eos)
         tasks = [_CountTask(reader, pack, key, first) for first in range(0, len(blocks), _BLOCKS_IN_TASK)]
         counts = np.concatenate(self._threads.run(tasks, self.cache, f"packing {reader.pieces.source.name}", progress))
         return counts[:, 0], counts[:, 1]
@@ -149,9 +153,22 @@ def _check_has_rows(source: Source, scanned: Sequence[ScannedShard]) -> None:
         others = f" and {len(scanned) - 1:,} more" if len(scanned) > 1 else ""
         cause = next((f" {shard.damage}" for shard in scanned if shard.damage), "")
         raise DataError(
-            f'{source.place}: source "{source.name}" is empty: there are no rows in {first.listed.name}{others}.{cause} '
-            "Check its `path`, or remove the source."
+            f'{source.place}: source "{source.name}" is empty: there are no rows in {first.listed.name}{others}.'
+            f"{cause} Check its `path`, or remove the source."
         )
+
+
+def _check_has_column(shards: Sequence[ShardParts], tokens: str) -> None:
+    """A shard that calls the column something else would give no tokens, and nothing would show it."""
+    pieces = shards[0].reader
+    wanted = pieces.steps.made_from(tokens)
+    for each in shards:
+        names = each.shard.scan.schema.names
+        if wanted and not each.is_left_out and {*names, *each.shard.listed.partition}.isdisjoint(wanted):
+            raise DataError(
+                f"{pieces.open(each.shard).file.path} has no column {wanted[0]!r}, so none of its rows would give "
+                f"tokens. It has: {', '.join(names[:40])}. Give it a source of its own, or leave it out of `path`."
+            )
 
 
 def _counted_column(recipe: Recipe, pieces: PieceReader, scanned: Sequence[ScannedShard]) -> str | None:
@@ -186,7 +203,8 @@ def _companions(pieces: PieceReader, shards: Sequence[ShardParts], measures: Seq
         for name in sorted(measure.unequal & {"labels", "loss_mask"}):
             raise DataError(
                 f"{pieces.open(shard.shard).file.path} has rows whose {name!r} has nulls or is not as long as "
-                f"{shard.tokens!r}, so the two cannot be packed together. Mend the file, or leave it out with `columns`."
+                f"{shard.tokens!r}, so the two cannot be packed together. "
+                "Mend the file, or leave it out with `columns`."
             )
     left_out = {shards[0].tokens, *_MADE_BY_PACKING}.union(*(measure.unequal for measure in measures))
     return tuple(each.name for each in pieces.steps.schema if is_number_list(each.type) and each.name not in left_out)

@@ -71,17 +71,22 @@ class ScanTask:
             return None
         header, (schema, pieces) = records.decode(record)
         table = np.frombuffer(pieces, "<i8").reshape(-1, len(Piece._fields))
-        scan = Scan(_read_schema(schema), table, header["details"])
+        scan = Scan(_read_schema(schema), table, header["details"], mappable=header["mappable"])
         return ScannedShard(self.listed, scan, header["digest"], header["thorough"], self.for_packing)
 
     def run(self, cache: Cache) -> ScannedShard:
         try:
             shard = self.scan()
         except DataError as error:
-            if isinstance(error, FileChanged) or not self.skip_damaged:
+            if not (self.skip_damaged and is_damage(error)):
                 raise
             return ScannedShard(self.listed, Scan.of(pa.schema([]), []), "damaged", True, self.for_packing, str(error))
-        header = {"details": shard.scan.details, "digest": shard.digest, "thorough": shard.digest_is_thorough}
+        header = {
+            "details": shard.scan.details,
+            "mappable": shard.scan.mappable,
+            "digest": shard.digest,
+            "thorough": shard.digest_is_thorough,
+        }
         parts = shard.scan.schema.serialize().to_pybytes(), shard.scan.pieces.astype("<i8").tobytes()
         cache.put("scans", shard.cache_key, records.encode(header, *parts))
         return shard
@@ -89,19 +94,27 @@ class ScanTask:
     def scan(self) -> ScannedShard:
         reader, shard = find_format(self.listed.format), open_shard(self.listed, Storage(self.storage))
         try:
-            cuts = self.for_packing and isinstance(reader, TokenFormat)
-            scan = reader.scan_for_packing(shard) if cuts and isinstance(reader, TokenFormat) else reader.scan(shard)
-        except RiffleError:
+            if self.for_packing and isinstance(reader, TokenFormat):
+                scan = reader.scan_for_packing(shard)
+            else:
+                scan = reader.scan(shard)
+        except (RiffleError, MemoryError):
             raise
         except Exception as error:
             raise unreadable(shard.file, reader, error) from error
-        files = [shard.file, *(shard.companions[role] for role in sorted(shard.companions))]
+        files = [] if scan.digest_covers_all else [shard.file]
+        files += [shard.companions[role] for role in sorted(shard.companions)]
         digest = hashlib.sha256(scan.digest)
         for file in files:
             _sample(file, digest)
-        thorough = bool(scan.digest) or all(file.size <= DIGEST_WHOLE_BYTES for file in files)
+        thorough = all(file.size <= DIGEST_WHOLE_BYTES for file in files)
         scan = replace(scan, schema=_read_schema(scan.schema.remove_metadata().serialize().to_pybytes()))
         return ScannedShard(self.listed, scan, digest.hexdigest()[:32], thorough, self.for_packing)
+
+
+def is_damage(error: DataError) -> bool:
+    """Whether `on_error: skip` may leave the shard out. One that is being written to may be sound."""
+    return not isinstance(error, FileChanged)
 
 
 def unreadable(file: File, reader: Format, error: Exception) -> DataError:
@@ -113,13 +126,13 @@ def unreadable(file: File, reader: Format, error: Exception) -> DataError:
 
 def checked_again(shard: ScannedShard, options: Mapping[str, Any]) -> ListedShard:
     """The shard's files as they are now, if only their times or ETags have changed."""
-    storage, path = Storage(options), shard.listed.file.path
+    storage = Storage(options)
     fix = "Restore it, or resume with `accept_changes: [data]` to start a new pass of its source."
 
     def again(info: FileInfo) -> FileInfo:
         found = storage.stat(info.path)
         if found is None:
-            raise DataError(f"shard {storage.file(info).path} has vanished since it was scanned. {fix}")
+            raise FileChanged(f"shard {storage.file(info).path} has vanished since it was scanned. {fix}")
         return found
 
     companions = {role: again(info) for role, info in shard.listed.companions.items()}
@@ -128,11 +141,11 @@ def checked_again(shard: ScannedShard, options: Mapping[str, Any]) -> ListedShar
     try:
         same = ScanTask(listed, options, shard.for_packing).scan().digest == shard.digest
     except DataError as error:
-        raise DataError(f"shard {path} has changed since it was scanned, and is now damaged: {error} {fix}") from None
+        raise FileChanged(f"shard {path} has changed since it was scanned, and is damaged: {error} {fix}") from None
     if not same:
-        raise DataError(f"shard {path} has changed since it was scanned. {fix}")
+        raise FileChanged(f"shard {path} has changed since it was scanned. {fix}")
     if not shard.digest_is_thorough:
-        raise DataError(
+        raise FileChanged(
             f"shard {path} was written to since it was scanned, and is too large to compare in full. "
             "If its content is the same, resume from your last checkpoint."
         )
@@ -151,7 +164,7 @@ def _sample(file: File, digest: Any) -> None:
 def _cache_key(listed: ListedShard, for_packing: bool) -> str:
     reader = find_format(listed.format)
     files = [(info.path, info.size, info.version) for info in (listed.file, *listed.companions.values())]
-    return records.digest_of(
+    return records.cache_key(
         files, reader.name, reader.version, reader.options, for_packing and isinstance(reader, TokenFormat)
     )
 

@@ -94,6 +94,7 @@ class Snapshot:
     token_bounds: tuple[int, int]
     companions: tuple[str, ...]  # columns that are packed with the tokens
     tokenized_bytes: int
+    damage: tuple[str, ...]  # why each shard that `on_error: skip` leaves out is left out
 
     @cached_property
     def samples(self) -> int:
@@ -129,17 +130,20 @@ class Snapshot:
         return len(self.reader.shards)
 
     @cached_property
-    def damage(self) -> tuple[str, ...]:
-        return tuple(each.shard.damage for each in self.reader.shards if each.shard.damage)
-
-    @cached_property
     def is_local(self) -> bool:
         return all(remote_protocol(each.shard.listed.file.path) is None for each in self.reader.shards)
 
     @cached_property
     def is_mappable(self) -> bool:
-        plain = not self.reader.pieces.steps.tokenizer
-        return plain and self.is_local and all(each.shard.format.mappable for each in self.reader.shards)
+        """Whether blocks can be views of the files. Filtering, making and widening columns all copy."""
+        pieces = self.reader.pieces
+        if pieces.steps.tokenizer or pieces.source.templates or not self.is_local:
+            return False
+        shards = [each for each in self.reader.shards if not each.is_left_out]
+        types = {field.name: field.type for field in pieces.stored}
+        schemas = {id(each.shard.scan.schema): each.shard.scan.schema for each in shards}.values()
+        as_stored = all(field.type == types.get(field.name, field.type) for schema in schemas for field in schema)
+        return as_stored and all(each.is_whole and each.shard.scan.mappable for each in shards)
 
     @cached_property
     def is_token_files(self) -> bool:
@@ -155,4 +159,5 @@ class Snapshot:
     def fingerprint(self) -> bytes:
         tokenizer = self.reader.pieces.steps.tokenizer
         counts = records.digest_of_bytes(self.block_samples.astype("<i8").tobytes())
-        return bytes.fromhex(records.digest_of(self.shard_facts, counts, tokenizer and tokenizer.digest))[:12]
+        tokenizing = tokenizer and (tokenizer.digest, tokenizer.eos)
+        return bytes.fromhex(records.digest_of(self.shard_facts, counts, tokenizing))[:12]

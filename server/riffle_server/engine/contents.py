@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
@@ -23,7 +24,7 @@ from riffle_server.order.shares import normalised
 from riffle_server.order.timeline import Weighting
 from riffle_server.order.window import UNSHUFFLED
 from riffle_server.recipe.values import Group, Recipe, Source
-from riffle_server.transforms.pack import Packer, narrowest_type, packed_schema
+from riffle_server.transforms.pack import Packer, as_companion, narrowest_type, packed_schema
 
 
 class Contents:
@@ -129,12 +130,8 @@ class Contents:
 
     def _join(self, sources: list[tuple[Source, Snapshot]]) -> Columns:
         pack = self.recipe.pack
-        named = [
-            (source.name, pa.schema(_as_typed(f) for f in snapshot.schema if not pack or f.name in snapshot.companions))
-            for source, snapshot in sources
-        ]
         try:
-            schema = join_schemas(named)
+            schema = join_schemas((source.name, self._to_join(snapshot)) for source, snapshot in sources)
         except TypeConflict as conflict:
             raise RecipeError(self._rename_advice(conflict)) from None
         if pack is None:
@@ -144,6 +141,11 @@ class Contents:
             *(each for _, snapshot in sources for each in (*snapshot.token_bounds, snapshot.reader.eos or 0)),
         ]
         return Columns(packed_schema(pack, narrowest_type(min(ids), max(ids)), schema))
+
+    def _to_join(self, snapshot: Snapshot) -> pa.Schema:
+        if self.recipe.pack is None:
+            return pa.schema(map(_as_typed, snapshot.schema))
+        return pa.schema(as_companion(snapshot.schema.field(name)) for name in snapshot.companions)
 
     def _rename_advice(self, conflict: TypeConflict) -> str:
         (first, first_type), (second, second_type) = conflict.sides
@@ -155,7 +157,8 @@ class Contents:
         return (
             f'{source.place}: column {conflict.column!r} is {first_type} in source "{first}", but {second_type} in '
             f'"{second}", and one batch cannot hold both. Rename it in "{second}" with '
-            f"`columns: {{{', '.join(f'{new}: {old}' for new, old in renamed)}}}`, or use single_source=True."
+            f"`columns: {{{', '.join(f'{_in_yaml(new)}: {_in_yaml(old)}' for new, old in renamed)}}}`, "
+            "or use single_source=True."
         )
 
     def _each_in_turn(self) -> Shares:
@@ -165,6 +168,10 @@ class Contents:
         empty = tuple(source.name for source, size in zip(self.sources, sizes, strict=True) if not size)
         asked = tuple(normalised([Fraction(size) for size in sizes]))
         return Shares(asked, Weighting(tuple(sizes)), (Stated(0.0, b""),) * len(sizes), empty)
+
+
+def _in_yaml(name: str) -> str:
+    return name if name.isidentifier() and name.lower() != "null" else json.dumps(name, ensure_ascii=False)
 
 
 def _as_typed(field: pa.Field) -> pa.Field:

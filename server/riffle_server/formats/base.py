@@ -46,14 +46,23 @@ class Scan:
     schema: pa.Schema
     pieces: npt.NDArray[np.int64]  # one line for each piece that has rows, with the fields of Piece
     details: Mapping[str, Any] = field(default_factory=dict)  # JSON values that `read` needs; small, and no paths
-    digest: bytes = b""  # of the content, if the scan saw all of it or a footer that describes it
+    digest: bytes = b""  # of what the scan read, such as a footer
+    digest_covers_all: bool = False  # every byte of the file went into `digest`
+    mappable: bool = False  # `read` gives views of `File.read`, so a mapped file costs no memory
 
     @classmethod
     def of(
-        cls, schema: pa.Schema, pieces: Iterable[Piece], details: Mapping[str, Any] | None = None, digest: bytes = b""
+        cls,
+        schema: pa.Schema,
+        pieces: Iterable[Piece],
+        details: Mapping[str, Any] | None = None,
+        digest: bytes = b"",
+        *,
+        digest_covers_all: bool = False,
+        mappable: bool = False,
     ) -> Scan:
         table = np.array([piece for piece in pieces if piece.rows], np.int64).reshape(-1, len(Piece._fields))
-        return cls(schema, table, details or {}, digest)
+        return cls(schema, table, details or {}, digest, digest_covers_all, mappable)
 
     def piece(self, index: int) -> Piece:
         return Piece(*self.pieces[index].tolist())
@@ -70,7 +79,6 @@ class Format(ABC):
     suffixes: ClassVar[tuple[str, ...]] = ()  # lower case, such as ".jsonl.gz"
     option_names: ClassVar[tuple[str, ...]] = ()
     version: ClassVar[int] = 1  # raise it when cached scans no longer hold
-    mappable: ClassVar[bool] = False  # `read` returns views of `File.read`, so mapped files cost no memory
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         self.options = dict(options or {})

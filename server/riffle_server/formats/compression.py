@@ -12,12 +12,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from riffle import DataError
-from riffle_server.formats.limits import MAX_ROW_BYTES
+from riffle_server.formats.limits import MAX_EXPANSION, MAX_ROW_BYTES
 from riffle_server.storage.files import File
 
 MAX_WINDOW = 1 << 31  # of `zstd --long=31`, and the most that the library can decode
-# Decoded bytes for each stored byte, once past MAX_ROW_BYTES. A limit above 1,030 could never stop a gzip file.
-MAX_STREAM_EXPANSION = 1000
 CHUNK_BYTES = 1 << 20
 # The zstd library cannot bound its output, so its input is bounded: this much expands to 128 MiB at the very most.
 _ZSTD_FEED_BYTES = 4 << 10
@@ -47,6 +45,10 @@ class Content:
         """Of the stored bytes read so far: all of them, once the trip has ended."""
         return self._checksum.to_bytes(4, "little") + self._stored_bytes.to_bytes(8, "little")
 
+    @property
+    def is_all_read(self) -> bool:
+        return self._stored_bytes == self._file.size
+
     def reader(self) -> io.BufferedReader:
         """The content as a file object that cannot seek."""
         return io.BufferedReader(_ChunkReader(iter(self)), CHUNK_BYTES)
@@ -58,9 +60,9 @@ class Content:
         decoded_bytes = 0
         for chunk in self._gunzip() if self.compression == "gzip" else self._unzstd():
             decoded_bytes += len(chunk)
-            if decoded_bytes > max(MAX_ROW_BYTES, MAX_STREAM_EXPANSION * self._file.size):
+            if decoded_bytes > max(MAX_ROW_BYTES, MAX_EXPANSION * self._file.size):
                 raise DataError(
-                    f"{self._file.path} expands more than {MAX_STREAM_EXPANSION:,} times, which real data does not. "
+                    f"{self._file.path} expands more than {MAX_EXPANSION:,} times, which real data does not. "
                     "If it is what you meant to read, decompress it first."
                 )
             yield chunk

@@ -20,6 +20,7 @@ from riffle_server.formats.arrays import (
     batch_rows,
     cut_rows,
     dtype_from_json,
+    is_viewable,
     rows_of,
     spans,
     to_arrow,
@@ -35,13 +36,13 @@ from riffle_server.storage.files import File
 SLIGHT = 8  # a dataset whose rows are this many times smaller than another's has no say in where pieces end
 DECODE_BYTES = 8 * READ_BATCH_BYTES  # the chunks of a larger piece are decoded once for each part of this size
 MAX_SHARED_BYTES = 32 << 20  # decoded chunks of up to this size are kept for the other pieces that they reach into
+_COPIED_SHARE = 1000  # a file counts as mappable if at most one byte in this many is copied
 
 
 class Hdf5(Format):
     name = "hdf5"
     suffixes = (".h5", ".hdf5", ".hdf", ".he5")
     option_names = ("datasets", "strings")
-    mappable = True
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
@@ -62,7 +63,8 @@ class Hdf5(Format):
         except ValueError as error:
             raise DataError(f"{file.path} cannot be read as HDF5: {error}. Write it again in smaller rows.") from None
         rows = pieces[-1].stop if pieces else 0
-        return Scan.of(schema, pieces, {"rows": rows, "layouts": {name: it.layout for name, it in datasets.items()}})
+        details = {"rows": rows, "layouts": {name: it.layout for name, it in datasets.items()}}
+        return Scan.of(schema, pieces, details, mappable=_is_mappable(list(datasets.values())))
 
     def read(self, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         schema, layouts = scan.schema, scan.details["layouts"]
@@ -116,6 +118,13 @@ def _cut(datasets: Sequence[Dataset], file_size: int) -> list[Piece]:
     steps = [dataset.chunk_rows for dataset in datasets if dataset.row_bytes * SLIGHT >= widest] or [1]
     common = math.lcm(*steps)
     return cut_rows(rows, row_bytes, file_size, common if common <= SLIGHT * max(steps) else max(steps))
+
+
+def _is_mappable(datasets: Sequence[Dataset]) -> bool:
+    """A label beside large rows may be copied: that costs next to nothing."""
+    copied = [it for it in datasets if not ("offset" in it.layout and is_viewable(it.dtype, it.layout["offset"]))]
+    is_slight = sum(it.row_bytes for it in copied) * _COPIED_SHARE <= sum(it.row_bytes for it in datasets)
+    return is_slight and not any(it.dtype.hasobject for it in copied)
 
 
 def _read_rows(file: File, scan: Scan, name: str, start: int, stop: int) -> Array:

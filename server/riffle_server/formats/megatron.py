@@ -151,6 +151,10 @@ class _Pair(Documents):
             return self._starts_of(table.read(first, stop))
         return self._index.starts.read(first, stop) // self._index.start_unit
 
+    @property
+    def gives_views(self) -> bool:
+        return not self._index.ids_from_one
+
     def read_tokens(self, start: int, stop: int) -> pa.Buffer:
         if self._index.ids_from_one:
             return pa.py_buffer(self.tokens.stored(start, stop) - 1)

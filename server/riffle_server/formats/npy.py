@@ -23,6 +23,7 @@ from riffle_server.formats.arrays import (
     cut_rows,
     dtype_from_json,
     dtype_to_json,
+    is_viewable,
     rows_of,
     spans,
     to_arrow,
@@ -59,6 +60,10 @@ class _Stored(NamedTuple):
     def row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.item_bytes
 
+    @property
+    def is_mappable(self) -> bool:
+        return not self.deflated_member and not self.fortran and is_viewable(dtype_from_json(self.dtype), self.offset)
+
 
 class Npy(Format):
     """One array: a column, or a column for each field if it is a plain table of records."""
@@ -66,7 +71,6 @@ class Npy(Format):
     name = "npy"
     suffixes = (".npy",)
     option_names = ("column",)
-    mappable = True
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
@@ -83,7 +87,8 @@ class Npy(Format):
             kind = arrow_type(dtype_from_json(stored.dtype), stored.shape[1:])
             has_fields = isinstance(stored.dtype, dict) and len(stored.shape) == 1 and "column" not in self.options
             schema = pa.schema(list(kind) if has_fields else [(self._column, kind)])
-            return Scan.of(schema, _cut([stored], file), {"array": list(stored), "has_fields": has_fields})
+            details = {"array": list(stored), "has_fields": has_fields}
+            return Scan.of(schema, _cut([stored], file), details, mappable=stored.is_mappable)
 
     def read(self, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         schema, has_fields = pa.schema([scan.schema.field(name) for name in columns]), scan.details["has_fields"]
@@ -99,7 +104,6 @@ class Npz(Format):
     name = "npz"
     suffixes = (".npz",)
     option_names = ("arrays",)
-    mappable = True
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
@@ -113,7 +117,8 @@ class Npz(Format):
             chosen = {name: found[name] for name in choose_columns(shapes, self._names, file.path, self.name, "arrays")}
             fields = [(name, arrow_type(dtype_from_json(it.dtype), it.shape[1:])) for name, it in chosen.items()]
             pieces = _cut(list(chosen.values()), file) if chosen else []
-        return Scan.of(pa.schema(fields), pieces, {name: list(stored) for name, stored in chosen.items()})
+        details = {name: list(stored) for name, stored in chosen.items()}
+        return Scan.of(pa.schema(fields), pieces, details, mappable=all(it.is_mappable for it in chosen.values()))
 
     def read(self, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         schema = pa.schema([scan.schema.field(name) for name in columns])

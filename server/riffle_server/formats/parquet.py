@@ -13,7 +13,7 @@ from contextlib import contextmanager
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from riffle import RiffleError
+from riffle import DataError, RiffleError
 from riffle_server.formats.base import Format, Piece, Scan, Shard
 from riffle_server.formats.columnar import HUGE_PIECE_BYTES, damaged, join_groups, reporting_damage, typed_as
 from riffle_server.formats.limits import READ_BATCH_BYTES
@@ -44,6 +44,7 @@ class Parquet(Format):
             huge = footer.sizes[piece.start : piece.stop, leaves].sum() > HUGE_PIECE_BYTES
             for batch in (_stream if huge else _read_whole)(file, footer, groups, leaves):
                 rows += batch.num_rows
+                _check_text(file, batch)
                 yield typed_as(scan.schema, batch)
         if rows != piece.rows:
             raise damaged(file, KIND, f"row groups that should hold {piece.rows:,} rows hold {rows:,}")
@@ -57,6 +58,28 @@ def _read_whole(file: File, footer: Footer, groups: list[int], leaves: list[int]
         for run in [[group] for group in groups] if apart else [groups]:
             table = reader.read_row_groups(run, column_indices=leaves, use_threads=False)
             yield from table.combine_chunks().to_batches()
+
+
+def _check_text(file: File, batch: pa.RecordBatch) -> None:
+    """Arrow takes a writer's word that a column is UTF-8."""
+    for field, column in zip(batch.schema, batch.columns, strict=True):
+        if _has_text(field.type):
+            try:
+                column.validate(full=True)
+            except pa.ArrowInvalid as error:
+                raise DataError(
+                    f"column {field.name!r} of {file.path} is marked as text, but is not valid ({error}). "
+                    "Write it as UTF-8 or as binary, or leave it out with `columns`."
+                ) from None
+
+
+def _has_text(kind: pa.DataType) -> bool:
+    if isinstance(kind, pa.BaseExtensionType):
+        return _has_text(kind.storage_type)
+    if pa.types.is_dictionary(kind):
+        return _has_text(kind.value_type)
+    children = (kind.field(child).type for child in range(kind.num_fields))
+    return kind in (pa.string(), pa.large_string(), pa.string_view()) or any(map(_has_text, children))
 
 
 def _has_dictionary(kind: pa.DataType) -> bool:

@@ -93,7 +93,7 @@ class TextFormat(Format):
         if not text.can_be_entered:
             details["skip"] = text.skipped
             pieces = [Piece(sum(p.rows for p in pieces), sum(p.size for p in pieces), 0, shard.file.size)]
-        return Scan.of(schema, pieces, details, text.content.digest)
+        return Scan.of(schema, pieces, details, text.content.digest, digest_covers_all=text.content.is_all_read)
 
     def _runs_of(self, shard: Shard, scan: Scan, piece: Piece) -> Iterator[pa.Buffer]:
         encoding = scan.details["encoding"]

@@ -35,13 +35,16 @@ class Documents(ABC):
     def inner_ends(self, scan: Scan, piece: Piece) -> Integers:
         """Where each document of the piece ends, but for the last."""
 
+    @property
+    def gives_views(self) -> bool:
+        """Whether `read_tokens` copies nothing."""
+        return self.tokens.offset % self.tokens.dtype.itemsize == 0
+
     def read_tokens(self, start: int, stop: int) -> pa.Buffer:
         return self.tokens.buffer(start, stop)
 
 
 class TokenFile(TokenFormat):
-    mappable = True
-
     @abstractmethod
     def _documents(self, shard: Shard) -> Documents:
         """Reads the header, and checks it against the sizes of the files."""
@@ -60,7 +63,8 @@ class TokenFile(TokenFormat):
             fields.append(("loss_mask", pa.list_(pa.bool_())))
             documents.mask.scan(details)
         ends = _checked(shard, documents.tokens, documents.scan_ends(details))
-        return Scan.of(pa.schema(fields), _cut(documents.tokens, ends, packing=packing), details)
+        pieces = _cut(documents.tokens, ends, packing=packing)
+        return Scan.of(pa.schema(fields), pieces, details, mappable=documents.gives_views)
 
     def lengths(self, shard: Shard, scan: Scan, piece: Piece) -> Integers:
         return np.diff(_offsets(shard, self._documents(shard), scan, piece))

@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from riffle import DataError
 from riffle._columns import as_array, numbers_of
 from riffle._packed import IGNORED_LABEL, PACKING, SEGMENT_LENGTHS
 from riffle_server.formats.limits import READ_BATCH_BYTES
@@ -20,6 +21,7 @@ from riffle_server.transforms.ranges import copy_ranges
 from riffle_server.transforms.rows import TOKENS
 
 Numbers = npt.NDArray[Any]
+_MASKS = ("loss_mask", "attention_mask")  # where one is absent, every token counts
 
 
 def is_number_list(kind: pa.DataType) -> bool:
@@ -41,12 +43,20 @@ def narrowest_type(low: int, high: int) -> pa.DataType:
     return pa.from_numpy_dtype(next(kind for kind in kinds if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max))
 
 
+def as_companion(column: pa.Field) -> pa.Field:
+    """A column that is as long as the tokens, typed so that masks of booleans join masks of integers."""
+    kind = column.type.value_type
+    is_flags = column.name in _MASKS and pa.types.is_boolean(kind)
+    is_flags = is_flags or (column.name == "loss_mask" and pa.types.is_integer(kind))
+    return pa.field(column.name, pa.list_(pa.uint8() if is_flags else kind))
+
+
 def packed_schema(pack: Pack, token_type: pa.DataType, companions: Iterable[pa.Field]) -> pa.Schema:
-    """`companions` are the columns of lists that are as long as the tokens."""
+    """`companions` come from `as_companion`."""
     kinds = {TOKENS: token_type} | {each.name: each.type.value_type for each in companions}
-    if "loss_mask" in kinds and not pa.types.is_floating(kinds["loss_mask"]):
-        kinds["loss_mask"] = pa.uint8()  # bytes are quicker to gather than bits
-    if "labels" in kinds:
+    if "labels" in kinds and pa.types.is_floating(kinds["labels"]):
+        kinds["labels"] = max(kinds["labels"], pa.float32(), key=lambda kind: kind.bit_width)
+    elif "labels" in kinds:
         narrow = token_type.bit_width < 32 and (kinds["labels"].bit_width < 32 or kinds["labels"] == pa.int32())
         kinds["labels"] = pa.int32() if narrow else pa.int64()  # signed, for IGNORED_LABEL
     fields = [pa.field(name, pa.list_(kind, width(pack))) for name, kind in kinds.items()]
@@ -56,7 +66,7 @@ def packed_schema(pack: Pack, token_type: pa.DataType, companions: Iterable[pa.F
 
 @dataclass(slots=True)
 class _Column:
-    """Where the values of each document lie in memory."""
+    """Where the values of each document lie in memory. It keeps them alive."""
 
     dtype: np.dtype[Any]
     values: list[Numbers] = field(default_factory=list)
@@ -65,6 +75,13 @@ class _Column:
     def add(self, values: Numbers, lengths: Ints) -> None:
         self.values.append(np.ascontiguousarray(values, self.dtype))
         self.addresses.append(self.values[-1].ctypes.data + (np.cumsum(lengths) - lengths) * self.dtype.itemsize)
+
+    def last_values(self, documents: Ints, lengths: Ints, otherwise: int) -> Numbers:
+        """The value at the end of the first `lengths` of each document, or `otherwise` where there is none."""
+        found, filled = np.full(len(documents), otherwise, self.dtype), lengths > 0
+        addresses = np.concatenate(self.addresses)[documents] + (lengths - 1) * self.dtype.itemsize
+        found[filled] = np.frombuffer(copy_ranges(addresses[filled], self.dtype.itemsize), self.dtype)
+        return found
 
 
 class Packer:
@@ -115,19 +132,26 @@ class Packer:
             size = column.dtype.itemsize
             pad = {TOKENS: self._pack.pad, "labels": IGNORED_LABEL}.get(name, 0)
             padding = np.full(width(self._pack), pad, column.dtype)
-            eos = np.array([self._eos or 0 if name in (TOKENS, "labels") else 0], column.dtype)
+            eos = self._under_eos(name, column, documents, stored[documents])
             addresses = np.empty_like(sizes)
             addresses[:, 0] = np.concatenate(column.addresses)[documents] + starts * size
-            addresses[:, 1:] = eos.ctypes.data, padding.ctypes.data
-            if name not in (TOKENS, "labels"):  # under the eos, such a column repeats the document's last value
-                last_values = addresses[:, 0] + (sizes[:, 0] - 1) * size
-                addresses[:, 1] = np.where(stored[documents] > 0, last_values, eos.ctypes.data)
+            addresses[:, 1] = eos.ctypes.data + np.arange(len(eos)) * size
+            addresses[:, 2] = padding.ctypes.data
             values = np.frombuffer(copy_ranges(addresses.ravel(), sizes.ravel() * size), column.dtype)
             arrays.append(pa.FixedSizeListArray.from_arrays(as_array(values), width(self._pack)))
         segment_lengths = pa.ListArray.from_arrays(
             as_array(offsets.astype(np.int32)), as_array(lengths.astype(np.int32))
         )
         return pa.RecordBatch.from_arrays([*arrays, segment_lengths], schema=self._schema)
+
+    def _under_eos(self, name: str, column: _Column, documents: Ints, stored: Ints) -> Numbers:
+        """A column's value at the eos of each document, or one for all. An eos counts if the token before it does."""
+        if name == TOKENS or self._eos is None:
+            return np.array([self._eos or 0], column.dtype)
+        last = column.last_values(documents, stored, name in _MASKS)
+        if name == "labels":
+            return np.where(last == IGNORED_LABEL, last, np.array(self._eos, column.dtype))
+        return last
 
 
 def _values(column: pa.Array) -> Numbers:
@@ -144,12 +168,21 @@ def _items(column: pa.Array) -> pa.Array:
 def _companion(batch: pa.RecordBatch, name: str, tokens: Numbers, lengths: Ints) -> Numbers:
     """A column's values for all tokens. Where it is absent, every token counts in the loss and is its own label."""
     column = batch.column(name) if name in batch.schema.names[1:] else None
-    if column is not None and not column.null_count:
-        return _values(column)
-    default = tokens if name == "labels" else np.full(len(tokens), name in ("loss_mask", "attention_mask"))
     if column is None:
-        return default
+        return _default(name, tokens)
+    valid = column.is_valid().to_numpy(zero_copy_only=False) if column.null_count else np.ones(len(column), bool)
+    if not np.array_equal(list_lengths(column), lengths * valid):  # the values are copied by the tokens' lengths
+        raise DataError(f"column {name!r} is no longer as long as the tokens. Restore the shards that have changed.")
     stored = _values(column)
+    if name == "loss_mask" and stored.dtype.kind in "iu":
+        stored = stored != 0
+    if not column.null_count:
+        return stored
+    default = _default(name, tokens)
     values = default.astype(np.result_type(default, stored))
-    values[np.repeat(column.is_valid().to_numpy(zero_copy_only=False), lengths)] = stored
+    values[np.repeat(valid, lengths)] = stored
     return values
+
+
+def _default(name: str, tokens: Numbers) -> Numbers:
+    return tokens if name == "labels" else np.full(len(tokens), name in _MASKS)

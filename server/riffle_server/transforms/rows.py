@@ -34,6 +34,15 @@ def columns_used(source: Source) -> set[str] | None:
     )
 
 
+def _operands(values: tuple[object, ...], kind: pa.DataType) -> pa.Array:
+    """The values of a condition, in a type that compares with a column of `kind` if any should."""
+    if kind == pa.uint64() and all(type(value) is int and value >= 0 for value in values):
+        return pa.array(values, kind)  # hashes may not fit in int64
+    array = pa.array(values)
+    is_written_time = pa.types.is_temporal(kind) and pa.types.is_string(array.type)
+    return array.cast(kind) if is_written_time or pa.types.is_null(array.type) else array
+
+
 class RowSteps:
     """A source's steps, checked against the schema of its shards. Threads may share it."""
 
@@ -63,12 +72,23 @@ class RowSteps:
 
     def inputs(self, outputs: Sequence[str]) -> pa.Schema:
         """The stored columns that `keep` and `apply` need to make `outputs`."""
-        needed = set(self._where_columns())
-        for output in outputs:
-            name = self._old_names[output]
-            name = self._text if self._text and name == TOKENS else name
-            needed.update(self._templates[name].fields if name in self._templates else [name])
+        needed = set(self._where_columns()).union(*map(self.made_from, outputs))
         return pa.schema(field for field in self._stored if field.name in needed)
+
+    def made_from(self, output: str) -> tuple[str, ...]:
+        """The stored columns whose values go into `output`."""
+        name = self._origin(output)
+        return self._templates[name].fields if name in self._templates else (name,)
+
+    def making_of(self, outputs: Sequence[str]) -> tuple[object, ...]:
+        """The settings that bear on `outputs`."""
+        origins = [(output, self._old_names[output], self._origin(output)) for output in outputs]
+        return self._source.where, origins, [self._templates.get(origin) for *_, origin in origins]
+
+    def rules_out(self, row: pa.RecordBatch) -> bool:
+        """Whether `where` drops a row whatever is in the columns that it lacks."""
+        known = [[each for each in clause if each.column in row.schema.names] for clause in self._source.where]
+        return bool(known) and not any(all(self._test(each, row)[0].as_py() for each in clause) for clause in known)
 
     def keep(self, batch: pa.RecordBatch) -> pa.Array | None:
         """Which rows `where` keeps; None for all."""
@@ -81,6 +101,11 @@ class RowSteps:
 
     def apply(self, batch: pa.RecordBatch, outputs: Sequence[str]) -> list[pa.Array]:
         return [self._column(self._old_names[output], batch) for output in outputs]
+
+    def _origin(self, output: str) -> str:
+        """The stored column or the template that `output` is, or is the tokens of."""
+        name = self._old_names[output]
+        return self._text if self._text and name == TOKENS else name
 
     def _column(self, name: str, batch: pa.RecordBatch, *, tokenize: bool = True) -> pa.Array:
         if tokenize and self.tokenizer and self._text and name == TOKENS:
@@ -109,10 +134,8 @@ class RowSteps:
         try:
             if value is None and operator in ("==", "!="):
                 return column.is_null() if operator == "==" else column.is_valid()
-            values = pa.array(value if isinstance(value, tuple) else [value])
-            if pa.types.is_temporal(column.type) or pa.types.is_null(values.type):
-                values = values.cast(column.type)
-            elif pa.types.is_null(column.type):
+            values = _operands(value if isinstance(value, tuple) else (value,), column.type)
+            if pa.types.is_null(column.type):
                 column = column.cast(values.type)
             if operator in _COMPARISONS:
                 return pc.call_function(_COMPARISONS[operator], [column, values[0]]).fill_null(False)
