@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+import ipaddress
+import logging
 import os
 from pathlib import Path
+from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.message import Message
 
 from riffle._discovery import Endpoint
 from riffle._errors import AccessDenied, RecipeError, RiffleError
 from riffle._server import Server
 from riffle._status import CODES
+
+R = TypeVar("R", bound=Message)
+log = logging.getLogger("riffle")
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -28,7 +36,9 @@ class Lost(Exception):
 
 
 def open_channel(server: Server, endpoint: Endpoint) -> grpc.Channel:
-    if server.ca is None and server.cert is None:
+    if not server._uses_tls:
+        if server.secret and not _is_on_this_machine(endpoint):
+            _warn_of_plain_secret(endpoint.shown)
         return grpc.insecure_channel(endpoint.target, _OPTIONS)
     credentials = grpc.ssl_channel_credentials(_read(server.ca), _read(server.key), _read(server.cert))
     name = ("grpc.ssl_target_name_override", endpoint.host or "localhost")
@@ -42,7 +52,17 @@ def metadata(server: Server) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {secret}"),) if secret else ()
 
 
-def meaning(error: grpc.RpcError, endpoint: Endpoint) -> RiffleError | Lost:
+def call_once(server: Server, endpoint: Endpoint, method: str, request: Message, reply: type[R], seconds: float) -> R:
+    """One call on a channel of its own, so that none is left open for a fork to inherit."""
+    with open_channel(server, endpoint) as channel:
+        call: Any = channel.unary_unary(f"/riffle.v1.Riffle/{method}")
+        try:
+            return reply.FromString(call(request.SerializeToString(), timeout=seconds, metadata=metadata(server)))
+        except grpc.RpcError as error:
+            raise meaning(error, endpoint, server) from None
+
+
+def meaning(error: grpc.RpcError, endpoint: Endpoint, server: Server | None = None) -> RiffleError | Lost:
     code, details = error.code(), error.details() or ""
     if code in CODES:
         return CODES[code](details)
@@ -52,7 +72,26 @@ def meaning(error: grpc.RpcError, endpoint: Endpoint) -> RiffleError | Lost:
         return RiffleError(f"{endpoint.shown} is not a Riffle server, or an older one ({details}). Check the address.")
     if code == grpc.StatusCode.INTERNAL and details.startswith("the server failed"):
         return RiffleError(details)
+    if server and code == grpc.StatusCode.UNAVAILABLE and _may_be_tls(details, server):
+        from riffle._tls import tls_fault
+
+        if fault := tls_fault(server, endpoint):
+            return AccessDenied(fault)
     return Lost(details.rpartition("last error: ")[2])
+
+
+def _may_be_tls(details: str, server: Server) -> bool:
+    return (server._uses_tls or "failed to connect" in details) and "refused" not in details
+
+
+def _is_on_this_machine(endpoint: Endpoint) -> bool:
+    kind, _, address = endpoint.target.partition(":")
+    return kind == "unix" or ipaddress.ip_address(address.rpartition(":")[0].strip("[]")).is_loopback
+
+
+@functools.cache
+def _warn_of_plain_secret(address: str) -> None:
+    log.warning("The secret goes to %s without TLS, so the network can read it. Give `ca` (RIFFLE_CA).", address)
 
 
 def _read(path: str | os.PathLike[str] | None) -> bytes | None:

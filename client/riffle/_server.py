@@ -31,10 +31,16 @@ class Server:
     def __post_init__(self) -> None:
         if not isinstance(self.address, str) or not self.address.strip(", "):
             raise RecipeError(f'the server address is {self.address!r}. Give "host:port", "unix:PATH" or "local".')
+        if not isinstance(self.secret, str | None):
+            raise RecipeError(f"the secret is a {type(self.secret).__name__}. Give it as a str.")
         if (self.cert is None) != (self.key is None):
             raise RecipeError("mutual TLS needs both `cert` and `key`.")
         if self.patience is not None and not (isinstance(self.patience, int | float) and self.patience >= 0):
             raise RecipeError(f"patience is {self.patience!r}. Give a number of seconds.")
+
+    @property
+    def _uses_tls(self) -> bool:
+        return self.ca is not None or self.cert is not None
 
     def _seconds(self, has_answered: bool) -> float:
         """A server that has never answered is more likely mistyped than restarting."""

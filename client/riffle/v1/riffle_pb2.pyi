@@ -245,3 +245,172 @@ class Table(_message.Message):
     sources: bytes
     places: bytes
     def __init__(self, size: _Optional[int] = ..., sources: _Optional[bytes] = ..., places: _Optional[bytes] = ...) -> None: ...
+
+class CommitRequest(_message.Message):
+    __slots__ = ("recipe", "job", "label", "checkpoint", "time")
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    recipe: RecipeRef
+    job: str
+    label: str
+    checkpoint: _checkpoint_pb2.Checkpoint
+    time: int
+    def __init__(self, recipe: _Optional[_Union[RecipeRef, _Mapping]] = ..., job: _Optional[str] = ..., label: _Optional[str] = ..., checkpoint: _Optional[_Union[_checkpoint_pb2.Checkpoint, _Mapping]] = ..., time: _Optional[int] = ...) -> None: ...
+
+class CommitReply(_message.Message):
+    __slots__ = ("outdated_by",)
+    OUTDATED_BY_FIELD_NUMBER: _ClassVar[int]
+    outdated_by: int
+    def __init__(self, outdated_by: _Optional[int] = ...) -> None: ...
+
+class CommitsRequest(_message.Message):
+    __slots__ = ("recipe", "job")
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    recipe: RecipeRef
+    job: str
+    def __init__(self, recipe: _Optional[_Union[RecipeRef, _Mapping]] = ..., job: _Optional[str] = ...) -> None: ...
+
+class CommitsReply(_message.Message):
+    __slots__ = ("commits",)
+    class Entry(_message.Message):
+        __slots__ = ("label", "checkpoint", "time")
+        LABEL_FIELD_NUMBER: _ClassVar[int]
+        CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+        TIME_FIELD_NUMBER: _ClassVar[int]
+        label: str
+        checkpoint: str
+        time: int
+        def __init__(self, label: _Optional[str] = ..., checkpoint: _Optional[str] = ..., time: _Optional[int] = ...) -> None: ...
+    COMMITS_FIELD_NUMBER: _ClassVar[int]
+    commits: _containers.RepeatedCompositeFieldContainer[CommitsReply.Entry]
+    def __init__(self, commits: _Optional[_Iterable[_Union[CommitsReply.Entry, _Mapping]]] = ...) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ("stored_jobs",)
+    STORED_JOBS_FIELD_NUMBER: _ClassVar[int]
+    stored_jobs: int
+    def __init__(self, stored_jobs: _Optional[int] = ...) -> None: ...
+
+class StatusReply(_message.Message):
+    __slots__ = ("server", "jobs", "warnings")
+    SERVER_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    server: ServerStatus
+    jobs: _containers.RepeatedCompositeFieldContainer[JobStatus]
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, server: _Optional[_Union[ServerStatus, _Mapping]] = ..., jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ServerStatus(_message.Message):
+    __slots__ = ("version", "uptime_seconds", "consumers", "max_consumers", "samples_per_second", "sent_bytes_per_second", "storage_bytes_per_second", "storage_requests_per_second", "storage_retries_per_second", "decoded_blocks_per_second", "block_memory_bytes", "block_memory_limit_bytes", "disk_cache_bytes", "disk_cache_limit_bytes", "cache_is_full")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CONSUMERS_FIELD_NUMBER: _ClassVar[int]
+    MAX_CONSUMERS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    SENT_BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_REQUESTS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_RETRIES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    DECODED_BLOCKS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DISK_CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DISK_CACHE_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_IS_FULL_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    uptime_seconds: float
+    consumers: int
+    max_consumers: int
+    samples_per_second: float
+    sent_bytes_per_second: float
+    storage_bytes_per_second: float
+    storage_requests_per_second: float
+    storage_retries_per_second: float
+    decoded_blocks_per_second: float
+    block_memory_bytes: int
+    block_memory_limit_bytes: int
+    disk_cache_bytes: int
+    disk_cache_limit_bytes: int
+    cache_is_full: bool
+    def __init__(self, version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., consumers: _Optional[int] = ..., max_consumers: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., sent_bytes_per_second: _Optional[float] = ..., storage_bytes_per_second: _Optional[float] = ..., storage_requests_per_second: _Optional[float] = ..., storage_retries_per_second: _Optional[float] = ..., decoded_blocks_per_second: _Optional[float] = ..., block_memory_bytes: _Optional[int] = ..., block_memory_limit_bytes: _Optional[int] = ..., disk_cache_bytes: _Optional[int] = ..., disk_cache_limit_bytes: _Optional[int] = ..., cache_is_full: bool = ...) -> None: ...
+
+class JobStatus(_message.Message):
+    __slots__ = ("recipe", "job", "split", "evaluation", "world_size", "run", "sources", "consumers", "places")
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_FIELD_NUMBER: _ClassVar[int]
+    EVALUATION_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    CONSUMERS_FIELD_NUMBER: _ClassVar[int]
+    PLACES_FIELD_NUMBER: _ClassVar[int]
+    recipe: str
+    job: str
+    split: str
+    evaluation: bool
+    world_size: int
+    run: bytes
+    sources: _containers.RepeatedCompositeFieldContainer[SourceStatus]
+    consumers: _containers.RepeatedCompositeFieldContainer[ConsumerStatus]
+    places: _containers.RepeatedCompositeFieldContainer[Place]
+    def __init__(self, recipe: _Optional[str] = ..., job: _Optional[str] = ..., split: _Optional[str] = ..., evaluation: bool = ..., world_size: _Optional[int] = ..., run: _Optional[bytes] = ..., sources: _Optional[_Iterable[_Union[SourceStatus, _Mapping]]] = ..., consumers: _Optional[_Iterable[_Union[ConsumerStatus, _Mapping]]] = ..., places: _Optional[_Iterable[_Union[Place, _Mapping]]] = ...) -> None: ...
+
+class SourceStatus(_message.Message):
+    __slots__ = ("name", "samples", "share_asked", "share_delivered")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    SHARE_ASKED_FIELD_NUMBER: _ClassVar[int]
+    SHARE_DELIVERED_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    samples: int
+    share_asked: float
+    share_delivered: float
+    def __init__(self, name: _Optional[str] = ..., samples: _Optional[int] = ..., share_asked: _Optional[float] = ..., share_delivered: _Optional[float] = ...) -> None: ...
+
+class ConsumerStatus(_message.Message):
+    __slots__ = ("rank", "worker", "workers", "step", "place", "heard_at", "connected", "samples_per_second", "waiting")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    HEARD_AT_FIELD_NUMBER: _ClassVar[int]
+    CONNECTED_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    worker: int
+    workers: int
+    step: int
+    place: int
+    heard_at: float
+    connected: bool
+    samples_per_second: float
+    waiting: float
+    def __init__(self, rank: _Optional[int] = ..., worker: _Optional[int] = ..., workers: _Optional[int] = ..., step: _Optional[int] = ..., place: _Optional[int] = ..., heard_at: _Optional[float] = ..., connected: bool = ..., samples_per_second: _Optional[float] = ..., waiting: _Optional[float] = ...) -> None: ...
+
+class Place(_message.Message):
+    __slots__ = ("step", "position", "epoch", "drawn")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    DRAWN_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    position: int
+    epoch: int
+    drawn: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, step: _Optional[int] = ..., position: _Optional[int] = ..., epoch: _Optional[int] = ..., drawn: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class JobRecord(_message.Message):
+    __slots__ = ("version", "splits")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SPLITS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    splits: _containers.RepeatedCompositeFieldContainer[JobStatus]
+    def __init__(self, version: _Optional[int] = ..., splits: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ...) -> None: ...

@@ -2,40 +2,53 @@
 
 from __future__ import annotations
 
-import asyncio
-import logging
 import os
-import signal
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
 import click
 
 from riffle_server.cli.options import with_resources
+from riffle_server.service.logs import set_up_logs
 from riffle_server.service.process import tune_process
-from riffle_server.service.recipes import ServedRecipes
-from riffle_server.service.server import serving
-from riffle_server.service.state import Resources, ServerState
+from riffle_server.service.shared import DEFAULT_ADDRESS, Addresses, Settings, run_server
+from riffle_server.service.state import MAX_CONSUMERS, Resources
 
 
 @click.command()
-@click.argument("recipes", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="RECIPE_OR_FOLDER...")
-@click.option("--listen", default="127.0.0.1:7470", show_default=True, help="HOST:PORT or unix:PATH. Port 0 picks one.")
+@click.argument("recipes", nargs=-1, required=True, metavar="RECIPE_OR_FOLDER...")
+@click.option(
+    "--listen",
+    metavar="ADDRESS",
+    default=DEFAULT_ADDRESS,
+    show_default=True,
+    help="HOST:PORT or unix:PATH. Port 0 picks one.",
+)
 @with_resources
+@click.option(
+    "--max-consumers",
+    type=click.IntRange(1, 1 << 30),
+    metavar="N",
+    default=MAX_CONSUMERS,
+    help=f"The most open streams. Each rank and each worker is one.  [default: {MAX_CONSUMERS}]",
+)
+@click.option("--metrics", metavar="ADDRESS", help="Serve Prometheus metrics and a status page here.")
+@click.option("--health", metavar="ADDRESS", help="Also answer gRPC health checks here, without TLS.")
+@click.option("--tls-cert", metavar="FILE", help="The server's certificate chain, in PEM.")
+@click.option("--tls-key", metavar="FILE", help="The key of that certificate.")
+@click.option("--client-ca", metavar="FILE", help="Admit only clients with a certificate from this authority.")
+@click.option("--access", metavar="FILE", help="Secrets, and the recipes that each may read.")
+@click.option("--insecure", is_flag=True, help="Listen beyond loopback without TLS or a way to identify clients.")
 @click.option("--reread", is_flag=True, help="Keep no decoded block from one pass to the next, as with large data.")
-def serve(recipes: tuple[Path, ...], listen: str, resources: Resources, reread: bool) -> None:
+def serve(resources: Resources, reread: bool, **flags: Any) -> None:
     """Serve recipes to training jobs."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    served = ServedRecipes(recipes)
+    settings = Settings(resources=replace(resources, reread=reread), **flags)
+    set_up_logs()
     tune_process()
-    asyncio.run(_serve(served, replace(resources, reread=reread), listen))
+    run_server(settings, _announce)
     os._exit(0)  # threads may still be waiting for storage
 
 
-async def _serve(recipes: ServedRecipes, resources: Resources, listen: str) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with serving(ServerState(recipes, resources), listen) as address:
-        click.echo(f"listening on {address}")
-        await stop.wait()
+def _announce(addresses: Addresses) -> None:
+    lines = {"listening": addresses.grpc, "metrics": addresses.metrics, "health": addresses.health}
+    click.echo("\n".join(f"{what} on {address}" for what, address in lines.items() if address))

@@ -2,14 +2,34 @@
 
 from __future__ import annotations
 
+import asyncio
+import copy
+import logging
 import time
+from collections import deque
 from dataclasses import dataclass, field
 
+from riffle.v1 import riffle_pb2 as pb
 from riffle_server.engine.course import Course
 from riffle_server.engine.navigator import Navigator
 from riffle_server.engine.spans import Seat
 from riffle_server.order.steps import Mark
+from riffle_server.recipe.values import Recipe
+from riffle_server.service.rates import Rates
 from riffle_server.service.scans import Scan
+
+log = logging.getLogger(__name__)
+
+JobKey = tuple[str, str]  # scope and name
+_STARVED_SECONDS = 2.0  # a loop that has batches acknowledges more often than this
+_MOST_UNSTORED_JOBS = 256
+
+
+@dataclass(slots=True)
+class Totals:
+    samples: int = 0  # sent
+    bytes: int = 0
+    waited_seconds: float = 0.0  # for which loops have waited for data
 
 
 @dataclass(eq=False, slots=True)
@@ -18,42 +38,109 @@ class Consumer:
 
     seat: Seat
     course: Course
-    opened: Mark
     step: int  # the next one of its loop, as last acknowledged
-    base: Mark  # a mark at or before `step`
+    # Where the last two spans that it took begin. A worker acknowledges a span while its loop stands before it.
+    base: Mark
+    earlier_base: Mark
+    unacknowledged: deque[Mark] = field(default_factory=deque)  # where each span on its way begins
     reading: bool = False  # it has asked for spans; a DataLoader's parent never does
+    passing: bool = False  # it wants one span or single samples, so it is no loop and has no place
+    connected: bool = True
     samples: int = 0  # sent so far
-    bytes: int = 0
-    waited_seconds: float = 0.0  # for which its loop has waited for data
-    active_at: float = field(default_factory=time.time)
+    waited_seconds: float = 0.0
+    heard_at: float = field(default_factory=time.time)
+    rates: Rates = field(default_factory=lambda: Rates((0, 0)))
 
     def mark(self) -> Mark:
         """Where its loop stands."""
-        return self.course.steps.seek(self.base, min(max(self.step, self.base.step), self.base.step + (1 << 24)))
+        start = self.base if self.base.step <= self.step else self.earlier_base
+        if self.course.contents.evaluation:
+            start = self.course.origin  # its steps start again in each loop
+        steps = self.course.steps
+        return steps.advance(start, min(max(self.step - start.step, 0), steps.left(start)))
+
+    def pace(self) -> tuple[float, float]:
+        """Samples in a second, and the share of time for which its loop waits, both of late."""
+        samples, waiting = self.rates.per_second((self.samples, self.waited_seconds))
+        # A loop reports a wait only once it is over.
+        starved = self.reading and not self.unacknowledged and time.time() - self.heard_at > _STARVED_SECONDS
+        return samples, 1.0 if starved else min(waiting, 1.0)
 
 
 @dataclass(eq=False, slots=True)
 class Job:
     scope: str  # the recipe's name on a shared server
     name: str
+    recipe: Recipe  # as it was when the job opened
+    local_digest: bytes  # of the first rank's own copy of that
     consumers: set[Consumer] = field(default_factory=set)
     # What its ranks have opened or are opening, by what they asked for. A rank that comes later takes the same.
     scans: dict[bytes, Scan[Navigator]] = field(default_factory=dict)
     calls: int = 0  # open ones, those that wait for a scan included
 
 
+def job_name(request: pb.Open, recipe: Recipe) -> str:
+    seed = request.seed if request.HasField("seed") else recipe.seed
+    seed = request.checkpoint.seed if request.HasField("checkpoint") else seed
+    return request.job or f"{recipe.name[:128]}-{request.split[:64]}-seed{seed}-world{request.world_size}"
+
+
+def is_alone(request: pb.Open) -> bool:
+    """Two streams like this are two runs, though their default names are the same."""
+    return request.world_size == 1 and not request.job and not request.identity
+
+
 class Jobs:
     def __init__(self) -> None:
-        self.open: dict[tuple[str, str], Job] = {}
+        self.open: dict[JobKey, Job] = {}
+        self.totals = Totals()
+        # Consumers that have gone, until their last places are stored: the last one of each split and seat.
+        self.departed: dict[JobKey, dict[tuple[str, bool, Seat], Consumer]] = {}
+        self.has_departures = asyncio.Event()
 
-    def enter(self, scope: str, name: str) -> Job:
-        job = self.open.setdefault((scope, name), Job(scope, name))
+    def joined_by(self, scope: str, request: pb.Open) -> Job | None:
+        """The open job of which the request is another rank."""
+        if request.job or is_alone(request):
+            return self.open.get((scope, request.job))
+        jobs = (job for job in self.open.values() if job.scope == scope)
+        return next((job for job in jobs if job.name == job_name(request, job.recipe)), None)
+
+    def enter(self, scope: str, request: pb.Open, recipe: Recipe) -> Job:
+        name = job_name(request, recipe)
+        job = self.open.setdefault((scope, name), Job(scope, name, recipe, request.recipe.local_digest))
+        if not job.calls:
+            log.info("A job opened.", extra={"recipe": scope, "job": name, "world_size": request.world_size})
         job.calls += 1
         return job
 
     def leave(self, job: Job, consumer: Consumer | None) -> None:
         if consumer:
             job.consumers.discard(consumer)
+            consumer.connected = False
+            if consumer.reading:
+                self._remember(job, consumer)
         job.calls -= 1
         if not job.calls:
             del self.open[job.scope, job.name]
+            log.info("A job closed.", extra={"recipe": job.scope, "job": job.name})
+
+    def sightings(self) -> dict[JobKey, list[Consumer]]:
+        """The loops that are here or were lately, as copies that any thread may read."""
+        found = {key: list(departed.values()) for key, departed in self.departed.items()}
+        for key, job in self.open.items():
+            if loops := [copy.copy(each) for each in job.consumers if not each.passing]:
+                found.setdefault(key, []).extend(loops)
+        return found
+
+    def roll_rates(self) -> None:
+        for job in self.open.values():
+            for consumer in job.consumers:
+                consumer.rates.roll((consumer.samples, consumer.waited_seconds))
+
+    def _remember(self, job: Job, consumer: Consumer) -> None:
+        contents = consumer.course.contents
+        departed = self.departed.setdefault((job.scope, job.name), {})
+        departed[contents.split, contents.evaluation, consumer.seat] = consumer
+        if len(self.departed) > _MOST_UNSTORED_JOBS:  # the store is failing
+            del self.departed[next(iter(self.departed))]
+        self.has_departures.set()

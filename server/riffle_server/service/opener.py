@@ -15,6 +15,7 @@ from typing import TypeVar
 from riffle import CheckpointError, RecipeError
 from riffle.v1 import riffle_pb2 as pb
 from riffle_server.catalog.catalog import Catalog
+from riffle_server.catalog.snapshot import Snapshot
 from riffle_server.catalog.tasks import Progress
 from riffle_server.engine.contents import Contents
 from riffle_server.engine.course import Geometry, Standing
@@ -23,7 +24,7 @@ from riffle_server.engine.navigator import Navigator
 from riffle_server.engine.saved import Saved, pins_for
 from riffle_server.recipe.node import normal_name
 from riffle_server.recipe.values import Recipe
-from riffle_server.service.jobs import Job, Jobs
+from riffle_server.service.jobs import Job, Jobs, is_alone
 from riffle_server.service.scans import Scan
 
 T = TypeVar("T")
@@ -46,6 +47,12 @@ class Opener:
     def known(self, scope: str, identity: bytes) -> Navigator | None:
         return self._known.get((scope, identity))
 
+    def snapshots(self, scope: str | None = None) -> dict[bytes, Snapshot]:
+        """Those in use or lately so, by fingerprint: of one scope, or of all."""
+        with self._lock:
+            navigators = [each for key, each in self._known.items() if scope in (None, key[0])]
+        return {snapshot.fingerprint: snapshot for each in navigators for snapshot in each.contents.snapshots}
+
     def scan(self, job: Job, recipe: Recipe, request: pb.Open, saved: Saved | None) -> Scan[Navigator]:
         """Ranks of one job share one listing, so that a file that lands between their starts cannot part them."""
         states = saved.message.phase.sources if saved else ()
@@ -58,8 +65,7 @@ class Opener:
         )
         asked = hashlib.sha256(repr(facts).encode()).digest()
         scan = job.scans.get(asked)
-        alone = request.world_size == 1 and not request.job and not request.identity  # two such streams are two runs
-        if scan is None or scan.failed or alone:
+        if scan is None or scan.failed or is_alone(request):
             scan = job.scans[asked] = Scan(self._scans, partial(self._find, job.scope, recipe, request, saved))
         return scan
 

@@ -6,14 +6,13 @@ import asyncio
 import contextlib
 import os
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import grpc
 import numpy as np
 
-from riffle import RecipeError
+from riffle import RecipeError, RiffleError, Unavailable
 from riffle.v1 import riffle_pb2 as pb
 from riffle_server.catalog.tasks import Progress
 from riffle_server.engine.course import Standing
@@ -21,14 +20,13 @@ from riffle_server.engine.feed import Feed, Share
 from riffle_server.engine.saved import read_checkpoint
 from riffle_server.engine.spans import Seat
 from riffle_server.order.keys import key
-from riffle_server.order.steps import Mark
+from riffle_server.recipe.values import Recipe
 from riffle_server.service.frames import Delivery, Packager, SharedSlots
 from riffle_server.service.jobs import Consumer, Job
 from riffle_server.service.recipes import Located
-from riffle_server.service.requests import MAX_BATCH, MAX_WORKERS, check_open
+from riffle_server.service.requests import MAX_BATCH, MAX_WORKERS, Stopping, check_open, parse, sendable
 from riffle_server.service.run_ahead import Allowance
 from riffle_server.service.state import ServerState
-from riffle_server.storage.secrets import redact
 
 T = TypeVar("T")
 _HEARTBEAT_SECONDS = 1.0
@@ -37,38 +35,65 @@ _MOST_REPLICAS = 1024
 
 
 class ReadCall:
-    def __init__(self, state: ServerState, context: grpc.aio.ServicerContext[pb.Request, bytes]) -> None:
+    def __init__(self, state: ServerState, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
         self._state, self._context = state, context
         self._cleanup = contextlib.ExitStack()
         self._orders: asyncio.Queue[pb.Request] = asyncio.Queue(2)
         self._credit = asyncio.Semaphore(0)
-        self._unacknowledged: deque[Mark] = deque()  # where each span that was sent begins
+        self._ended: asyncio.Future[RiffleError] = asyncio.get_running_loop().create_future()
         self._consumer: Consumer | None = None
         self._feed: Feed[Delivery] | None = None
 
-    async def run(self, admit: Callable[[Located], None]) -> None:
-        """`admit` raises unless the caller may read the recipe."""
+    async def run(self, locate: Callable[[pb.RecipeRef], Located]) -> None:
+        """`locate` raises unless the caller may read the recipe."""
         try:
-            first: Any = await asyncio.wait_for(self._context.read(), _OPEN_SECONDS)
+            data: Any = await asyncio.wait_for(self._context.read(), _OPEN_SECONDS)
         except TimeoutError:
-            first = None
-        if not isinstance(first, pb.Request) or not first.HasField("open"):
+            data = None
+        first = parse(pb.Request, data if isinstance(data, bytes) else b"")
+        if not first.HasField("open"):
             raise RecipeError("a Read call must begin with an Open.")
+        self._locate = lambda: locate(first.open.recipe)
+        located = self._locate()
         check_open(first.open)
-        located = self._state.recipes.locate(first.open.recipe)
-        admit(located)
         with self._cleanup:
+            self._take_a_seat()
             tasks = [asyncio.ensure_future(self._serve(located, first.open)), asyncio.ensure_future(self._listen())]
             try:
-                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                for task in done:
-                    task.result()
+                done, _ = await asyncio.wait([*tasks, self._ended], return_when=asyncio.FIRST_COMPLETED)
+                for error in [task.exception() or task.result() for task in done]:
+                    if error:
+                        raise error
             finally:
                 for task in tasks:
                     task.cancel()
 
+    def end(self, error: RiffleError) -> None:
+        if not self._ended.done():
+            self._ended.set_result(error)
+
+    def check_access(self) -> None:
+        """A stream may last for weeks, so it ends if its secret is withdrawn."""
+        try:
+            self._locate()
+        except RiffleError as error:
+            self.end(error)
+
+    def _take_a_seat(self) -> None:
+        state = self._state
+        if state.is_stopping:
+            raise Stopping
+        if len(state.reads) >= state.max_consumers:
+            raise Unavailable(
+                f"the server is full: it has {len(state.reads):,} consumers, and each rank and each worker is one. "
+                "Raise --max-consumers, or use fewer workers."
+            )
+        state.reads.add(self)
+        self._cleanup.callback(state.reads.discard, self)
+
     async def _listen(self) -> None:
-        while isinstance(request := await self._context.read(), pb.Request):
+        while isinstance(data := await self._context.read(), bytes):
+            request = parse(pb.Request, data)
             if not request.HasField("ack"):
                 await self._orders.put(request)
             elif self._consumer and self._feed:
@@ -76,11 +101,13 @@ class ReadCall:
                 self._note(self._consumer, request.ack)
 
     def _note(self, consumer: Consumer, ack: pb.Ack) -> None:
-        for _ in range(min(ack.spans, len(self._unacknowledged))):
-            consumer.base = self._unacknowledged.popleft()
+        for _ in range(min(ack.spans, len(consumer.unacknowledged))):
+            consumer.earlier_base, consumer.base = consumer.base, consumer.unacknowledged.popleft()
             self._credit.release()
-        consumer.step, consumer.active_at = ack.step, time.time()
-        consumer.waited_seconds += min(ack.waited_seconds, 86_400) if ack.waited_seconds > 0 else 0
+        consumer.step, consumer.heard_at = ack.step, time.time()
+        waited = min(ack.waited_seconds, 86_400) if ack.waited_seconds > 0 else 0
+        consumer.waited_seconds += waited
+        self._state.jobs.totals.waited_seconds += waited
 
     async def _serve(self, located: Located, request: pb.Open) -> None:
         state = self._state
@@ -88,7 +115,7 @@ class ReadCall:
         seat = Seat(
             request.rank, request.world_size, request.worker, max(request.workers, 1), request.last == pb.LAST_PAD
         )
-        consumer = self._consumer = Consumer(seat, standing.course, standing.mark, standing.mark.step, standing.mark)
+        consumer = self._consumer = Consumer(seat, standing.course, standing.mark.step, standing.mark, standing.mark)
         job.consumers.add(consumer)
         allowance = state.run_ahead.allowance(standing, seat)
         packager = Packager(standing)
@@ -104,28 +131,36 @@ class ReadCall:
         order = await self._orders.get()
         if slots:
             slots.withdraw_offer()
-        consumer.reading = True
+        consumer.passing = not order.HasField("start") or order.start.once
+        consumer.reading, consumer.heard_at = not consumer.passing, time.time()
         if not order.HasField("start"):
             return await self._answer_fetches(feed, standing, order)
         packager.slots = slots if order.start.shared_memory else None
         del slots
-        await self._send_spans(
-            feed, state.run_ahead.allowance(standing, seat, order.start.span_steps or allowance.span_steps), order.start
-        )
+        allowance = state.run_ahead.allowance(standing, seat, order.start.span_steps or allowance.span_steps)
+        await self._send_spans(consumer, feed, allowance, order.start)
 
     async def _open(self, located: Located, request: pb.Open) -> tuple[Job, Standing]:
         opener = self._state.opener
         saved = read_checkpoint(request.checkpoint) if request.HasField("checkpoint") else None
         navigator = opener.known(located.scope, request.identity)
-        recipe = navigator.contents.recipe if navigator else await self._patiently(opener.quickly(located.load))
-        seed = saved.rules.seed if saved else request.seed if request.HasField("seed") else recipe.seed
-        default_name = f"{recipe.name[:128]}-{request.split[:64]}-seed{seed}-world{request.world_size}"
-        job = self._state.jobs.enter(located.scope, request.job or default_name)
+        recipe = navigator.contents.recipe if navigator else await self._recipe(located, request)
+        job = self._state.jobs.enter(located.scope, request, recipe)
         self._cleanup.callback(lambda: self._state.jobs.leave(job, self._consumer))
         if navigator is None:
             scan = opener.scan(job, recipe, request, saved)
             navigator = await self._patiently(scan.result(), scan.progress)
         return job, await self._patiently(opener.quickly(lambda: opener.place(navigator, request, saved)))
+
+    async def _recipe(self, located: Located, request: pb.Open) -> Recipe:
+        """A late rank takes its job's recipe, whatever has become of the served file."""
+        quickly = self._state.opener.quickly
+        job = self._state.jobs.joined_by(located.scope, request) if request.recipe.name else None
+        if job is None:
+            return await self._patiently(quickly(located.load))
+        if request.recipe.local_digest not in (b"", job.local_digest):
+            await self._patiently(quickly(located.check))
+        return job.recipe
 
     def _offer_memory(self, allowance: Allowance) -> SharedSlots | None:
         if not self._context.peer().startswith("unix") or allowance.is_large or not hasattr(os, "memfd_create"):
@@ -137,7 +172,9 @@ class ReadCall:
         self._cleanup.callback(slots.withdraw_offer)
         return slots
 
-    async def _send_spans(self, feed: Feed[Delivery], allowance: Allowance, start: pb.Start) -> None:
+    async def _send_spans(
+        self, consumer: Consumer, feed: Feed[Delivery], allowance: Allowance, start: pb.Start
+    ) -> None:
         replica, replicas = self._state.replica, tuple(start.replicas)
         if start.skip >= MAX_WORKERS or len(replicas) > _MOST_REPLICAS or (replicas and replica not in replicas):
             raise RecipeError("Start names replicas without this one, or skips too many steps.")
@@ -150,7 +187,7 @@ class ReadCall:
         while True:
             await self._credit.acquire()
             delivery = await self._patiently(feed.next())
-            self._unacknowledged.append(delivery.before)
+            consumer.unacknowledged.append(delivery.before)
             await self._deliver(delivery)
             del delivery  # or it would keep its blocks while the consumer stalls
             if start.once:
@@ -172,8 +209,10 @@ class ReadCall:
 
     async def _deliver(self, delivery: Delivery) -> None:
         assert self._consumer
+        totals = self._state.jobs.totals
         self._consumer.samples += delivery.samples
-        self._consumer.bytes += delivery.size
+        totals.samples += delivery.samples
+        totals.bytes += delivery.size
         for reply in delivery.replies():
             await self._context.write(reply)
 
@@ -196,12 +235,12 @@ def _describe(standing: Standing) -> pb.Opened:
         checkpoint=course.checkpoint(standing.mark, standing.anchor),
         identity=contents.identity,
         epoch_steps=course.epoch_steps(standing.mark),
-        warnings=[_sendable(text) for text in (*contents.notes, *standing.warnings)],
+        warnings=[sendable(text) for text in (*contents.notes, *standing.warnings)],
         seed_key=key(course.rules.seed, "sample"),
     )
     for number, (source, snapshot) in enumerate(zip(contents.sources, contents.snapshots, strict=True)):
         opened.sources.add(
-            name=_sendable(source.name),
+            name=sendable(source.name),
             key=source.key,
             shards=snapshot.shard_count,
             rows=snapshot.rows,
@@ -210,7 +249,3 @@ def _describe(standing: Standing) -> pb.Opened:
             sample_size=contents.sample_size(number),
         )
     return opened
-
-
-def _sendable(text: str) -> str:
-    return redact(text).encode("utf-8", "backslashreplace").decode()

@@ -16,17 +16,20 @@ from riffle._recipe import RECIPE_SUFFIXES, recipe_digest
 from riffle.v1 import riffle_pb2 as pb
 from riffle_server.recipe.parse import is_recipe_text, parse_recipe, parse_recipe_text, recipe_for_data
 from riffle_server.recipe.values import Recipe
+from riffle_server.service.requests import check_name
 
 
 @dataclass(frozen=True, slots=True)
 class Located:
-    scope: str  # what its jobs and commits belong to
+    scope: str  # what its jobs belong to
+    commit_scope: str  # the same after any edit
     load: Callable[[], Recipe]
+    check: Callable[[], object] = lambda: None  # raises unless the recipe exists, and is like the client's copy
 
 
 class Recipes(Protocol):
-    def locate(self, reference: pb.RecipeRef) -> Located:
-        """Quick, and reads nothing: `load` does."""
+    def locate(self, reference: pb.RecipeRef, is_visible: Callable[[str], bool]) -> Located:
+        """Quick, and reads nothing: `load` and `check` do. Their errors name only recipes that are visible."""
 
 
 class ServedRecipes:
@@ -38,7 +41,7 @@ class ServedRecipes:
             if not path.exists():
                 raise RecipeError(f"{path} does not exist. Name a recipe file, or a folder of them.")
             if path.is_file():
-                self._load(_stem(path.name), b"")
+                self.locate(pb.RecipeRef(name=path.name), lambda name: True).load()
 
     def files(self) -> dict[str, list[Path]]:
         found: dict[str, list[Path]] = {}
@@ -47,19 +50,28 @@ class ServedRecipes:
                 name = path.name if path == root else path.relative_to(root).as_posix()
                 hidden = any(part.startswith(".") for part in name.split("/"))
                 if path == root or (path.suffix.lower() in RECIPE_SUFFIXES and not hidden and path.is_file()):
-                    found.setdefault(_stem(name), []).append(path)
+                    found.setdefault(recipe_name(name), []).append(path)
         return found
 
-    def locate(self, reference: pb.RecipeRef) -> Located:
+    def locate(self, reference: pb.RecipeRef, is_visible: Callable[[str], bool]) -> Located:
         if not reference.name:
             raise RecipeError("a shared server opens only the recipes that it serves. Give the name of one.")
-        name = _stem(reference.name)
-        return Located(name, lambda: self._load(name, reference.local_digest))
+        check_name("recipe", reference.name)
+        name = recipe_name(reference.name)
 
-    def _load(self, name: str, local_digest: bytes) -> Recipe:
+        def read() -> tuple[Path, bytes]:
+            return self._read(name, reference.local_digest, is_visible)
+
+        def load() -> Recipe:
+            path, text = read()
+            return _parse(text, str(path.parent), name, path.name)
+
+        return Located(name, name, load, read)
+
+    def _read(self, name: str, local_digest: bytes, is_visible: Callable[[str], bool]) -> tuple[Path, bytes]:
         files = self.files()
         if name not in files:
-            close = difflib.get_close_matches(name, [each for each in files if _folder(each) == _folder(name)], 1)
+            close = difflib.get_close_matches(name, list(filter(is_visible, files)), 1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
             raise RecipeError(f"the server has no recipe {name!r}.{hint} Name one that `riffle serve` was given.")
         path, *others = dict.fromkeys(files[name])
@@ -68,23 +80,23 @@ class ServedRecipes:
         text = _read(path)
         if local_digest and local_digest != recipe_digest(text):
             raise RecipeError(
-                f"your file {path.name} differs from the server's recipe {name!r}, which is the one that would be used. "
-                "Copy one over the other, or move your file away."
+                f"your file {path.name} differs from the server's recipe {name!r}, which is the one that would be "
+                "used. Copy one over the other, or move your file away."
             )
-        return _parse(text, str(path.parent), name, path.name)
+        return path, text
 
 
 class ClientRecipes:
     """A private server reads whatever its user's processes ask for."""
 
-    def locate(self, reference: pb.RecipeRef) -> Located:
-        if reference.json:
+    def locate(self, reference: pb.RecipeRef, is_visible: Callable[[str], bool]) -> Located:
+        if reference.json:  # nothing in a dict outlasts every edit, so its commits go by the job's name alone
             scope = f"recipe-{hashlib.sha256((reference.path + reference.json).encode()).hexdigest()[:12]}"
-            return Located(scope, lambda: parse_recipe(_from_json(reference.json), reference.path, "recipe"))
+            return Located(scope, "/dict", lambda: parse_recipe(_from_json(reference.json), reference.path, "recipe"))
         if not reference.path:
             raise RecipeError("no recipe was given. Give a recipe file, a dict, or the path to data.")
-        scope = f"{_stem(Path(reference.path).name)}-{hashlib.sha256(reference.path.encode()).hexdigest()[:12]}"
-        return Located(scope, lambda: recipe_at(reference.path, reference.text or None))
+        scope = f"{recipe_name(Path(reference.path).name)}-{hashlib.sha256(reference.path.encode()).hexdigest()[:12]}"
+        return Located(scope, scope, lambda: recipe_at(reference.path, reference.text or None))
 
 
 def recipe_at(path: str, text: bytes | None = None) -> Recipe:
@@ -97,7 +109,7 @@ def recipe_at(path: str, text: bytes | None = None) -> Recipe:
     if text is not None and (
         is_recipe_text(text) or (suffix != ".json" and b"\n-" not in b"\n" + text and b":" in text)
     ):
-        return _parse(text, str(file.parent), _stem(file.name), file.name)
+        return _parse(text, str(file.parent), recipe_name(file.name), file.name)
     return recipe_for_data(path)
 
 
@@ -120,10 +132,7 @@ def _from_json(text: str) -> dict[str, object]:
     return recipe
 
 
-def _stem(name: str) -> str:
+def recipe_name(name: str) -> str:
+    """Without the suffix of a recipe file."""
     stem, dot, suffix = name.rpartition(".")
     return stem if stem and (dot + suffix).lower() in RECIPE_SUFFIXES else name
-
-
-def _folder(name: str) -> str:
-    return name.rpartition("/")[0]

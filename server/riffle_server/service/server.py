@@ -1,23 +1,30 @@
-"""The gRPC server: binds, routes calls, turns errors into statuses, and stops."""
+"""The gRPC server: binds, does its chores, and drains."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
 
 import grpc
 
-from riffle import RiffleError, Unavailable
-from riffle.v1 import riffle_pb2 as pb
-from riffle_server.service.read_call import ReadCall
-from riffle_server.service.requests import MAX_REQUEST_BYTES, status_of
+from riffle_server.service.handlers import Handlers
+from riffle_server.service.listening import Address, Tls
+from riffle_server.service.pruning import prune
+from riffle_server.service.requests import MAX_REQUEST_BYTES, Stopping
 from riffle_server.service.state import ServerState
+
+if TYPE_CHECKING:  # a private server has none, and starts sooner without them
+    from riffle_server.service.standard_services import StandardServices
 
 log = logging.getLogger(__name__)
 
-SERVICE = "riffle.v1.Riffle"
+_CHORE_SECONDS = 5
+_FIRST_UPKEEP_SECONDS, _UPKEEP_SECONDS = 600, 6 * 3600
+_CALLS_GRACE_SECONDS, _RECORDS_GRACE_SECONDS = 2, 5
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would share the port in silence
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
@@ -28,39 +35,70 @@ _OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
+    # All ranks of a large job call at once. Past these numbers gRPC would cancel some of them.
+    ("grpc.server.max_pending_requests", 1 << 16),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 17),
 ]
 
 
 @asynccontextmanager
-async def serving(state: ServerState, listen: str) -> AsyncIterator[str]:
+async def serving(
+    state: ServerState, listen: str, tls: Tls | None = None, standard: StandardServices | None = None
+) -> AsyncIterator[str]:
     """Serves until the block ends. Gives the address, with the port that was chosen if `listen` has port 0."""
+    server, handlers = grpc.aio.server(options=_OPTIONS), Handlers(state)
+    server.add_generic_rpc_handlers([handlers.for_grpc()])
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(_drain, server, state)
+        if standard:
+            standard.add_to(server, handlers)
+            await standard.turn_healthy()
+            stack.push_async_callback(standard.turn_unhealthy)
+        address = Address.parse(listen, "--listen").bind(server, tls)
+        await server.start()
+        for chore in (
+            state.records.keep_writing(),
+            _repeat(_tidy, state, _CHORE_SECONDS, _CHORE_SECONDS),
+            _repeat(_keep_up_store, state, _FIRST_UPKEEP_SECONDS, _UPKEEP_SECONDS),
+        ):
+            stack.callback(asyncio.ensure_future(chore).cancel)
+        yield str(address)
 
-    async def read(_: object, context: grpc.aio.ServicerContext[pb.Request, bytes]) -> None:
-        try:
-            await ReadCall(state, context).run(lambda located: None)
-        except RiffleError as error:
-            await context.abort(*status_of(error))
-        except Exception as error:
-            log.exception("A stream failed.")
-            await context.abort(*status_of(RiffleError(f"the server failed: {type(error).__name__}: {error}")))
 
-    server = grpc.aio.server(options=_OPTIONS)
-    handlers = {"Read": grpc.stream_stream_rpc_method_handler(read, pb.Request.FromString)}
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+async def _drain(server: grpc.aio.Server, state: ServerState) -> None:
+    """Streams end at once, so that their clients fail over. Commits that are under way get a moment to finish."""
+    state.is_stopping = True
+    for read in state.reads:
+        read.end(Stopping())
+    await server.stop(_CALLS_GRACE_SECONDS)
     try:
-        port = server.add_insecure_port(listen)
-    except RuntimeError:
-        raise Unavailable(f"cannot listen on {listen}: it is in use, or not an address of this machine.") from None
-    await server.start()
-    chores = asyncio.ensure_future(_do_chores(state))
-    try:
-        yield listen if listen.startswith("unix:") else f"{listen.rpartition(':')[0]}:{port}"
-    finally:
-        chores.cancel()
-        await server.stop(None)
+        await asyncio.wait_for(state.records.write_changes(), _RECORDS_GRACE_SECONDS)
+    except TimeoutError:
+        log.warning("The state store did not take the last places in time. No commit is affected.")
 
 
-async def _do_chores(state: ServerState) -> None:
+async def _repeat(
+    chore: Callable[[ServerState], Awaitable[None]], state: ServerState, first_wait: float, wait: float
+) -> None:
+    await asyncio.sleep(first_wait)
     while True:
-        await asyncio.sleep(5)
-        state.opener.forget_idle()
+        try:
+            await chore(state)
+        except Exception:
+            log.exception("A chore failed, and will be tried again.")
+        await asyncio.sleep(wait)
+
+
+async def _tidy(state: ServerState) -> None:
+    state.rates.roll(state.totals())
+    state.jobs.roll_rates()
+    state.opener.forget_idle()
+    for read in state.reads:
+        read.check_access()
+
+
+async def _keep_up_store(state: ServerState) -> None:
+    for snapshot in state.opener.snapshots().values():
+        await asyncio.to_thread(state.catalog._remember, snapshot)
+    if removed := await asyncio.to_thread(prune, state.catalog.store):
+        log.info("Pruned the state store.", extra={"records": removed})

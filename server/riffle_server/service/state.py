@@ -4,23 +4,32 @@ from __future__ import annotations
 
 import os
 import secrets
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from riffle import RecipeError
+from riffle import RecipeError, RiffleError
 from riffle_server.catalog.catalog import Catalog
 from riffle_server.catalog.tasks import Runner
 from riffle_server.engine.engine import Engine
 from riffle_server.recipe.sizes import format_size, parse_size
+from riffle_server.service.access import Access
+from riffle_server.service.commits import Commits
+from riffle_server.service.job_records import JobRecords
 from riffle_server.service.jobs import Jobs
 from riffle_server.service.opener import Opener
+from riffle_server.service.rates import Rates
 from riffle_server.service.recipes import Recipes
 from riffle_server.service.run_ahead import RunAhead
 from riffle_server.storage.cache import Cache
+from riffle_server.storage.counters import COUNTERS
 from riffle_server.storage.store import Store
 
 MIN_MEMORY = 1 << 20
+MAX_CONSUMERS = 8192
 
 
 def _user_folder(variable: str, default: str) -> Path:
@@ -58,12 +67,37 @@ class Resources:
         return Catalog(store, Cache(self.cache, self.disk, store if self.state else None), runner)
 
 
+class OpenRead(Protocol):
+    def end(self, error: RiffleError) -> None: ...
+
+    def check_access(self) -> None: ...
+
+
 class ServerState:
-    def __init__(self, recipes: Recipes, resources: Resources) -> None:
-        self.recipes = recipes
+    def __init__(
+        self, recipes: Recipes, resources: Resources, access: Access | None = None, max_consumers: int = MAX_CONSUMERS
+    ) -> None:
+        self.recipes, self.access, self.max_consumers = recipes, access or Access(), max_consumers
         self.catalog = resources.catalog()
         self.engine = Engine(resources.memory, self.catalog.cache, resources.reread)
         self.jobs = Jobs()
         self.opener = Opener(self.catalog, self.engine, self.jobs)
         self.run_ahead = RunAhead(self.engine.budget)
         self.replica = secrets.randbits(64)
+        self.reads: set[OpenRead] = set()
+        self.is_stopping = False
+
+        self.commits = Commits(self.catalog)
+        self.records = JobRecords(self.catalog.store, self.jobs)
+
+        self.started_at = time.monotonic()
+        self.calls_ended: Counter[tuple[str, str]] = Counter()  # by method and code
+        self.rates = Rates(self.totals())
+        # For status. They are apart, so that a store that hangs cannot hide what is known without it.
+        self.record_readers = ThreadPoolExecutor(2, "status")
+        self.describers = ThreadPoolExecutor(1, "status")
+
+    def totals(self) -> tuple[int, ...]:
+        """Samples and bytes sent; bytes, requests and retries of storage; blocks decoded."""
+        sent, read = self.jobs.totals, COUNTERS
+        return sent.samples, sent.bytes, read.bytes_read, read.requests, read.retries, self.engine.cache.loads

@@ -1,0 +1,109 @@
+"""Runs a whole shared server from plain values."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from riffle import RecipeError
+from riffle_server.service.access import Access
+from riffle_server.service.listening import Address, Tls
+from riffle_server.service.recipes import ServedRecipes
+from riffle_server.service.server import serving
+from riffle_server.service.standard_services import StandardServices
+from riffle_server.service.state import MAX_CONSUMERS, Resources, ServerState
+
+log = logging.getLogger(__name__)
+
+DEFAULT_ADDRESS = "127.0.0.1:7470"
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """The arguments of `riffle serve`. They can be pickled, and unsafe ones cannot be made."""
+
+    recipes: Sequence[str | Path]
+    listen: str = DEFAULT_ADDRESS
+    resources: Resources = field(default_factory=Resources)
+    metrics: str | None = None
+    health: str | None = None
+    tls_cert: str | Path | None = None
+    tls_key: str | Path | None = None
+    client_ca: str | Path | None = None
+    access: str | Path | None = None
+    insecure: bool = False
+    max_consumers: int = MAX_CONSUMERS
+
+    def __post_init__(self) -> None:
+        if bool(self.tls_cert) != bool(self.tls_key) or (self.client_ca and not self.tls_cert):
+            raise RecipeError("TLS needs both --tls-cert and --tls-key, and --client-ca needs TLS.")
+        if (exposure := self.exposure()) and not self.insecure:
+            raise RecipeError(f"{exposure} On a network that you trust, --insecure allows it.")
+
+    @property
+    def tls(self) -> Tls | None:
+        if not (self.tls_cert and self.tls_key):
+            return None
+        return Tls(Path(self.tls_cert), Path(self.tls_key), Path(self.client_ca) if self.client_ca else None)
+
+    def exposure(self) -> str | None:
+        """Says what other machines can reach unguarded, if anything."""
+        flags = {"--listen": self.listen} | ({"--metrics": self.metrics} if self.metrics else {})
+        reachable = [f"{flag} {text}" for flag, text in flags.items() if not Address.parse(text, flag).is_loopback]
+        lacking = [] if self.tls_cert else ["TLS (--tls-cert and --tls-key)"]
+        lacking += [] if self.access or self.client_ca else ["a way to identify clients (--access or --client-ca)"]
+        if reachable and lacking:
+            return f"Other machines can reach {' and '.join(reachable)}, but the server lacks {' and '.join(lacking)}."
+        return None
+
+
+class Addresses(NamedTuple):
+    """With the ports that were chosen."""
+
+    grpc: str
+    metrics: str | None  # a URL
+    health: str | None
+
+
+def run_server(
+    settings: Settings, on_listening: Callable[[Addresses], object], stop: threading.Event | None = None
+) -> None:
+    """Serves until `stop` is set, then drains. With no `stop`, it needs the main thread and ends on SIGTERM or SIGINT.
+
+    Threads that wait for storage may outlive it, so a process that is done should leave through `os._exit`.
+    """
+    with contextlib.closing(asyncio.new_event_loop()) as loop:  # asyncio.run would wait for those threads
+        loop.run_until_complete(_serve(settings, on_listening, stop))
+
+
+async def _serve(settings: Settings, on_listening: Callable[[Addresses], object], stop: threading.Event | None) -> None:
+    if stop is None:
+        stop = threading.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    recipes = ServedRecipes([Path(each) for each in settings.recipes])
+    access = Access(Path(settings.access) if settings.access else None)
+    state = ServerState(recipes, settings.resources, access, settings.max_consumers)
+    async with contextlib.AsyncExitStack() as stack:
+        standard, url, health = StandardServices(), None, None
+        if settings.health:
+            health = await stack.enter_async_context(standard.serving_health(settings.health))
+        if settings.metrics:
+            from riffle_server.service.web import serving_http
+
+            url = await stack.enter_async_context(serving_http(state, settings.metrics, settings.tls))
+        address = await stack.enter_async_context(serving(state, settings.listen, settings.tls, standard))
+        if exposure := settings.exposure():
+            log.warning("%s", exposure)
+        log.info("Serving.", extra={"address": address, "metrics": url or "", "state": state.catalog.store.location})
+        on_listening(Addresses(address, url, health))
+        while not stop.is_set():
+            await asyncio.sleep(0.1)
+        log.info("Stopping.", extra={"consumers": len(state.reads)})
