@@ -69,14 +69,17 @@ class BareConsumer:
         return raw
 
 
-async def join_job(address: str, batch_size: int, ranks: range, world_size: int) -> list[BareConsumer]:
+async def join_job(
+    address: str, batch_size: int, ranks: range, world_size: int, span_steps: int = 0
+) -> list[BareConsumer]:
     """Starts these ranks in waves, since a bare call that is turned away does not try again, and takes step 0."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     consumers = []
     for first in range(0, len(ranks), WAVE):
         wave = ranks[first : first + WAVE]
-        consumers += await asyncio.gather(*(BareConsumer(address).start(batch_size, rank, world_size) for rank in wave))
+        starts = [BareConsumer(address).start(batch_size, rank, world_size, span_steps) for rank in wave]
+        consumers += await asyncio.gather(*starts)
     await take_step(consumers, 0)
     return consumers
 

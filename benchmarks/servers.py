@@ -1,7 +1,6 @@
 """Starts `riffle serve` for a measurement."""
 
 import json
-import socket
 import sys
 import tempfile
 import urllib.request
@@ -63,9 +62,11 @@ def write_recipe(recipe: Mapping[str, Any], folder: Path) -> Path:
     return path
 
 
-def _free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+def _announced(program: Program, prefix: str) -> str:
+    while not (line := program.listen(600) or "").startswith(prefix):
+        if not line:
+            raise program.failure("the server did not start")
+    return line.removeprefix(prefix)
 
 
 @contextmanager
@@ -74,14 +75,11 @@ def serve(setup: Setup) -> Iterator[Server]:
         home = setup.home or Path(scratch)
         listen = "127.0.0.1:0" if setup.tcp else f"unix:{scratch}/socket"
         places = ["--listen", listen, "--state", home / "state", "--cache", home / "cache"]
-        metrics = _free_address() if setup.metrics else None
-        places += ["--metrics", metrics] if metrics else []
+        places += ["--metrics", "127.0.0.1:0"] if setup.metrics else []
         riffle = Path(sys.executable).with_name("riffle")
         program = Program([riffle, "serve", write_recipe(setup.recipe, home), *places, *setup.flags], setup.environment)
         try:
-            while not (line := program.listen(600) or "").startswith("listening on "):
-                if not line:
-                    raise program.failure("the server did not start")
-            yield Server(line.removeprefix("listening on "), program, metrics)
+            address = _announced(program, "listening on ")
+            yield Server(address, program, _announced(program, "metrics on ") if setup.metrics else None)
         finally:
             program.close(terminate=True)

@@ -75,21 +75,23 @@ def slow_store(run: Run) -> Iterator[Figure]:
 def replicas(run: Run) -> Iterator[Figure]:
     """One whole pass from empty caches, so nothing that was read before the clock started is counted."""
 
-    def one_pass(count: int) -> tuple[np.ndarray, float]:
+    def one_pass(count: int) -> tuple[np.ndarray, float, list[float]]:
+        """The ids in order, the bytes a second, and the share of the data that each replica read."""
         with ExitStack() as stack:
             links = [_link(store, stack, bytes_per_second=LINK_BYTES_PER_SECOND) for _ in range(count)]
-            setups = [Setup(recipe, (), tcp=True, environment=store.env | {"AWS_ENDPOINT_URL": one}) for one in links]
-            addresses = ",".join(stack.enter_context(serve(setup)).address for setup in setups)
+            setups = [replace(setup, environment=store.env | {"AWS_ENDPOINT_URL": link}) for link in links]
+            servers = [stack.enter_context(serve(one)) for one in setups]
+            addresses = ",".join(server.address for server in servers)
             stream = stack.enter_context(riffle.Stream(RECIPE_NAME, 256, server=addresses))  # this waits for the scans
             start = time.monotonic()
             ids = np.concatenate([batch["id"] for batch in stream])
-            return ids, size / (time.monotonic() - start)
+            return ids, size / (time.monotonic() - start), [server.reads().bytes / size for server in servers]
 
     folder = corpus("equal-blocks", run.work)
     size = sum(shard.stat().st_size for shard in folder.iterdir())
     with S3Server() as store:
-        recipe = {"sources": [{"path": f"{store.upload(folder)}/"}]}
-        (alone_ids, alone), (together_ids, together) = one_pass(1), one_pass(REPLICAS)
+        setup = Setup({"sources": [{"path": f"{store.upload(folder)}/"}]}, flags=(), tcp=True, metrics=True)
+        (alone_ids, alone, _), (together_ids, together, shares) = one_pass(1), one_pass(REPLICAS)
     if not np.array_equal(np.sort(alone_ids), np.arange(EQUAL_BLOCKS * EQUAL_BLOCK_ROWS)):
         raise Failed("one epoch did not hold each row once")
     if not np.array_equal(alone_ids, together_ids):
@@ -97,4 +99,5 @@ def replicas(run: Run) -> Iterator[Figure]:
     if not 0.8 < alone / LINK_BYTES_PER_SECOND < 1.02:
         raise Failed(f"one server read {alone / 1e6:.1f} MB a second, so its link was not what limited it")
     detail = f"{together / 1e6:.1f} and {alone / 1e6:.1f} MB a second, on links of {LINK_BYTES_PER_SECOND / 1e6:g}"
+    detail += "; the replicas read " + ", ".join(f"{share:.0%}" for share in shares) + " of the data"
     yield Figure(f"{REPLICAS} replicas with capped links: rate over one's", together / alone, "at least", 3.2, detail)
