@@ -23,6 +23,7 @@ def commit(connection: Connection, request: pb.Open, label: str, checkpoint: Che
     message = pb.CommitRequest(
         recipe=request.recipe, job=_job_of(request), label=label, checkpoint=checkpoint, time=time.time_ns()
     )
+    connection.send(ack=pb.Ack(step=checkpoint.step))  # so that status is not behind the commit
     while later := _ask(connection, "Commit", message, pb.CommitReply).outdated_by:
         message.time = later + 1
 

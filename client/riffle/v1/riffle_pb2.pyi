@@ -374,7 +374,7 @@ class SourceStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., samples: _Optional[int] = ..., share_asked: _Optional[float] = ..., share_delivered: _Optional[float] = ...) -> None: ...
 
 class ConsumerStatus(_message.Message):
-    __slots__ = ("rank", "worker", "workers", "step", "place", "heard_at", "connected", "samples_per_second", "waiting")
+    __slots__ = ("rank", "worker", "workers", "step", "place", "heard_at", "connected", "steps_per_second", "waiting")
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
@@ -382,7 +382,7 @@ class ConsumerStatus(_message.Message):
     PLACE_FIELD_NUMBER: _ClassVar[int]
     HEARD_AT_FIELD_NUMBER: _ClassVar[int]
     CONNECTED_FIELD_NUMBER: _ClassVar[int]
-    SAMPLES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    STEPS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     rank: int
     worker: int
@@ -391,9 +391,9 @@ class ConsumerStatus(_message.Message):
     place: int
     heard_at: float
     connected: bool
-    samples_per_second: float
+    steps_per_second: float
     waiting: float
-    def __init__(self, rank: _Optional[int] = ..., worker: _Optional[int] = ..., workers: _Optional[int] = ..., step: _Optional[int] = ..., place: _Optional[int] = ..., heard_at: _Optional[float] = ..., connected: bool = ..., samples_per_second: _Optional[float] = ..., waiting: _Optional[float] = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., worker: _Optional[int] = ..., workers: _Optional[int] = ..., step: _Optional[int] = ..., place: _Optional[int] = ..., heard_at: _Optional[float] = ..., connected: bool = ..., steps_per_second: _Optional[float] = ..., waiting: _Optional[float] = ...) -> None: ...
 
 class Place(_message.Message):
     __slots__ = ("step", "position", "epoch", "drawn")

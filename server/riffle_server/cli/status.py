@@ -92,13 +92,13 @@ def _lines(report: Report) -> Iterator[str]:
         yield ""
         yield f"{job['job']} ({job['recipe']}, {job['split']}): {verdict_on(job)}, at step {job['step']:,}"
         ranks = [_rank(rank) for rank in worst_ranks(job, _MOST_ROWS)]
-        yield from _table(("rank", "workers", "step", "lag", "samples/s", "waiting", "heard"), ranks, job["world_size"])
+        yield from _table(("rank", "workers", "step", "lag", "steps/s", "waiting", "heard"), ranks, job["world_size"])
         sources = [_source(each) for each in sorted(job["sources"], key=lambda each: -each["share_asked"])]
         yield from _table(("source", "delivered", "asked", "passes"), sources[:_MOST_ROWS], len(sources))
 
 
 def _rank(rank: Report) -> Sequence[str]:
-    pace = (f"{rank['samples_per_second']:,.0f}", f"{rank['waiting']:.0%}") if rank["connected"] else ("-", "-")
+    pace = (f"{rank['steps_per_second']:,.2f}", f"{rank['waiting']:.0%}") if rank["connected"] else ("-", "-")
     counts = (f"{rank[name]:,}" for name in ("rank", "workers", "step", "lag"))
     return *counts, *pace, f"{duration(time.time() - rank['heard_at'])} ago"
 

@@ -68,7 +68,7 @@ class Commits:
     def _sync_snapshots(self, fingerprints: Iterable[bytes], in_use: Mapping[bytes, Snapshot]) -> None:
         def sync(fingerprint: bytes) -> None:
             if fingerprint in in_use:
-                self._catalog._remember(in_use[fingerprint])
+                self._catalog.remember(in_use[fingerprint])
             key = SNAPSHOTS, fingerprint.hex()
             try:
                 record = self._store.get(key)

@@ -46,10 +46,12 @@ class Consumer:
     reading: bool = False  # it has asked for spans; a DataLoader's parent never does
     passing: bool = False  # it wants one span or single samples, so it is no loop and has no place
     connected: bool = True
-    samples: int = 0  # sent so far
     waited_seconds: float = 0.0
     heard_at: float = field(default_factory=time.time)
-    rates: Rates = field(default_factory=lambda: Rates((0, 0)))
+    rates: Rates = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.rates = Rates((self.step, self.waited_seconds))
 
     def mark(self) -> Mark:
         """Where its loop stands."""
@@ -60,11 +62,11 @@ class Consumer:
         return steps.advance(start, min(max(self.step - start.step, 0), steps.left(start)))
 
     def pace(self) -> tuple[float, float]:
-        """Samples in a second, and the share of time for which its loop waits, both of late."""
-        samples, waiting = self.rates.per_second((self.samples, self.waited_seconds))
+        """Steps in a second, and the share of time for which its loop waits, both of late."""
+        steps, waiting = self.rates.per_second((self.step, self.waited_seconds))
         # A loop reports a wait only once it is over.
         starved = self.reading and not self.unacknowledged and time.time() - self.heard_at > _STARVED_SECONDS
-        return samples, 1.0 if starved else min(waiting, 1.0)
+        return steps, 1.0 if starved else min(waiting, 1.0)
 
 
 @dataclass(eq=False, slots=True)
@@ -135,7 +137,7 @@ class Jobs:
     def roll_rates(self) -> None:
         for job in self.open.values():
             for consumer in job.consumers:
-                consumer.rates.roll((consumer.samples, consumer.waited_seconds))
+                consumer.rates.roll((consumer.step, consumer.waited_seconds))
 
     def _remember(self, job: Job, consumer: Consumer) -> None:
         contents = consumer.course.contents

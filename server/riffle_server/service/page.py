@@ -72,13 +72,13 @@ def _ranks(job: Report) -> _Markup:
             rank["workers"],
             f"{rank['step']:,}",
             _tag("strong", lag) if job["open"] and rank["lag"] == job["lag"] > rank["workers"] else lag,
-            f"{rank['samples_per_second']:,.0f}" if rank["connected"] else "",
+            f"{rank['steps_per_second']:,.2f}" if rank["connected"] else "",
             _tag("strong", waiting) if rank["waiting"] > WAITING else waiting if rank["connected"] else "",
             f"{duration(time.time() - rank['heard_at'])} ago",
         ]
 
     rows = [row(rank) for rank in worst_ranks(job, _MOST_ROWS)]
-    table = _table(("Rank", "Workers", "Step", "Lag", "Samples/s", "Waiting", "Heard"), rows)
+    table = _table(("Rank", "Workers", "Step", "Lag", "Steps/s", "Waiting", "Heard"), rows)
     return _tag("div", table, _more(job["world_size"] - len(rows), "ranks, with less lag or not seen"))
 
 

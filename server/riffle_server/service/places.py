@@ -81,7 +81,7 @@ def _entry(consumer: Consumer, live: bool) -> _Entry:
     )
     if live and consumer.connected:
         status.connected = True
-        status.samples_per_second, status.waiting = consumer.pace()
+        status.steps_per_second, status.waiting = consumer.pace()
     return _Entry(status, consumer.step, partial(_place, consumer))
 
 

@@ -208,9 +208,7 @@ class ReadCall:
             order = await self._orders.get()
 
     async def _deliver(self, delivery: Delivery) -> None:
-        assert self._consumer
         totals = self._state.jobs.totals
-        self._consumer.samples += delivery.samples
         totals.samples += delivery.samples
         totals.bytes += delivery.size
         for reply in delivery.replies():

@@ -30,7 +30,7 @@ def ranks_of(job: Report) -> list[Report]:
             "lag": min(each["lag"] for each in own),
             "connected": any(each["connected"] for each in own),
             "heard_at": max(each["heard_at"] for each in own),
-            "samples_per_second": sum(each["samples_per_second"] for each in own),
+            "steps_per_second": max(each["steps_per_second"] for each in own),
             "waiting": _waiting(own),
         }
         for rank, own in workers.items()
@@ -93,7 +93,7 @@ def _job(job: pb.JobStatus) -> Report:
             "lag": max(0, lead.step - each.step),
             "connected": each.connected,
             "heard_at": each.heard_at,
-            "samples_per_second": each.samples_per_second,
+            "steps_per_second": each.steps_per_second,
             "waiting": each.waiting,
             "place": places[each.place],
         }

@@ -99,6 +99,6 @@ async def _tidy(state: ServerState) -> None:
 
 async def _keep_up_store(state: ServerState) -> None:
     for snapshot in state.opener.snapshots().values():
-        await asyncio.to_thread(state.catalog._remember, snapshot)
+        await asyncio.to_thread(state.catalog.remember, snapshot)
     if removed := await asyncio.to_thread(prune, state.catalog.store):
         log.info("Pruned the state store.", extra={"records": removed})
