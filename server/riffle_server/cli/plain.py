@@ -19,6 +19,8 @@ def _with_text(kind: pa.DataType) -> pa.DataType:
     """Arrow writes out dates, since Python's own cannot hold nanoseconds or every year."""
     if pa.types.is_struct(kind):
         return pa.struct([field.with_type(_with_text(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_with_text(kind.key_type), _with_text(kind.item_type))
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
         item = _with_text(kind.value_type)
         return kind if item == kind.value_type else pa.large_list(item)
@@ -34,4 +36,6 @@ def for_json(value: Any) -> Any:
         return base64.b64encode(value).decode()
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-    return for_json(value.item()) if hasattr(value, "item") else value  # older Arrow gives halves as NumPy's
+    if hasattr(value, "item"):  # older Arrow gives half floats as NumPy's
+        return for_json(value.item())
+    return value if value is None or isinstance(value, str | int | float) else str(value)

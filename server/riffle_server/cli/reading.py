@@ -52,10 +52,10 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
-def json_line(value: Any, **options: Any) -> str:
+def json_line(value: Any) -> str:
     """UTF-8 where the output takes it, and otherwise ASCII, so that it is valid in any locale."""
     is_utf8 = codecs.lookup(sys.stdout.encoding).name == "utf-8"
-    return printable(json.dumps(value, ensure_ascii=not is_utf8, allow_nan=False, **options))
+    return printable(json.dumps(value, ensure_ascii=not is_utf8, allow_nan=False))
 
 
 def print_notes(notes: Iterable[str]) -> None:

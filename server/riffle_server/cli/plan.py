@@ -1,0 +1,202 @@
+"""`riffle plan`"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+
+import click
+
+from riffle import RecipeError
+from riffle_server.cli.options import with_resources
+from riffle_server.cli.reading import (
+    json_line,
+    print_lines,
+    print_notes,
+    printable,
+    scan,
+    seed_option,
+    split_option,
+    table,
+)
+from riffle_server.engine.engine import Engine, window_bytes
+from riffle_server.engine.forecast import Forecast, SourceForecast, Window
+from riffle_server.order.constants import MIN_DEFAULT_WINDOW
+from riffle_server.recipe.sizes import format_size
+from riffle_server.service.recipes import recipe_at
+from riffle_server.service.state import Resources
+
+_MANY_PASSES = 4  # beyond about this many, a repeated sample teaches a model much less than a new one
+_BATCHES_IN_WINDOW = 10  # with fewer, consecutive batches are largely the same few blocks
+_NAMES_SHOWN = 5
+_MOST_SAMPLES = 10**18
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Its fields are the keys of `--json`."""
+
+    sources: list[SourceForecast]
+    samples: int  # the budget
+    steps: int | None  # None without a batch size
+    epoch_samples: int | None  # in the first epoch; None if it is endless
+    by: str
+    window_bytes: int
+    warnings: list[str]
+
+
+def _count(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    try:
+        if text is None:
+            return None
+        if 1 <= (number := Decimal(text)) <= _MOST_SAMPLES and number == int(number):
+            return int(number)
+    except InvalidOperation:
+        pass
+    raise click.BadParameter("give a whole number from 1 to 1e18, such as 50000 or 2.5e9.")
+
+
+@click.command()
+@click.argument("recipe")
+@click.option("--samples", callback=_count, metavar="N", help="The run's budget.  [default: one epoch]")
+@click.option("--batch-size", callback=_count, metavar="N", help="The samples in one step, over all ranks.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw shares and passes: PNG, SVG, PDF.")
+@split_option
+@seed_option
+@with_resources
+def plan(
+    recipe: str,
+    samples: int | None,
+    batch_size: int | None,
+    as_json: bool,
+    plot: Path | None,
+    split: str,
+    seed: int | None,
+    resources: Resources,
+) -> None:
+    """Show sizes, shares, passes, shuffle quality and memory, before training.
+
+    RECIPE is a recipe file or a path to data.
+    """
+    if plot:
+        from riffle_server.cli.plot import Picture
+
+        picture = Picture(plot)  # before the scan, which may be long
+    catalog = resources.catalog()
+    forecast = Forecast(scan(catalog, recipe_at(recipe), split), seed)
+    result = _plan(forecast, Engine(resources.memory, catalog.cache), samples, batch_size)
+    print_lines([json_line(asdict(result))] if as_json else _report(result, forecast.contents.recipe.name, resources))
+    print_notes(f"Warning: {warning}" for warning in result.warnings)
+    if plot:
+        picture.draw(forecast, result.samples)
+
+
+def _plan(forecast: Forecast, engine: Engine, samples: int | None, batch_size: int | None) -> Plan:
+    contents = forecast.contents
+    budget = samples or forecast.epoch_samples or int(contents.sizes.sum())
+    sources = forecast.sources(budget)
+    return Plan(
+        sources,
+        budget,
+        batch_size and -(-budget // batch_size),
+        forecast.epoch_samples,
+        contents.weigher.by,
+        window_bytes(forecast.course),
+        [*_about_sources(sources, budget, batch_size or 0), *_about_serving(forecast, engine)],
+    )
+
+
+def _about_sources(sources: Sequence[SourceForecast], budget: int, batch_size: int) -> Iterator[str]:
+    if repeated := sorted((each for each in sources if each.passes > _MANY_PASSES), key=lambda each: -each.passes):
+        names = _some([f"{each.name} ({_passes(each.passes)} passes)" for each in repeated])
+        yield f"heavy repetition of {names}. Lower the weight or the budget, or limit passes with `unimax`."
+    if unreached := [each.name for each in sources if each.samples and not each.drawn]:
+        yield f"{_some(unreached)}: never reached in {budget:,} samples. Raise the weight or the budget."
+    weak = [
+        f"{each.name} ({each.window.samples:,} samples from {_counted(each.window.blocks, 'block')} at once)"
+        for each in sources
+        if each.window and each.drawn and _is_weak(each.window, batch_size * each.drawn / budget)
+    ]
+    if weak:
+        yield f"weak shuffle of {_some(weak)}. Raise `shuffle: {{window: ...}}`."
+
+
+def _is_weak(window: Window, samples_in_step: float) -> bool:
+    narrow = window.blocks < MIN_DEFAULT_WINDOW or window.samples < _BATCHES_IN_WINDOW * samples_in_step
+    return narrow and not window.is_whole
+
+
+def _about_serving(forecast: Forecast, engine: Engine) -> Iterator[str]:
+    try:
+        engine.check_fit(forecast.course)
+    except RecipeError as error:
+        yield f"this recipe will not fit. {error}"
+    else:
+        if window_bytes(forecast.course) > engine.budget.blocks:
+            yield "the shuffle windows do not fit in memory, so blocks go to disk, which is slower. Raise --memory."
+    try:
+        forecast.contents.columns(single_source=False)
+    except RecipeError as error:
+        yield str(error)
+
+
+def _report(result: Plan, name: str, resources: Resources) -> list[str]:
+    sources = result.sources
+    rows = [
+        [
+            each.name,
+            *_numbers(each.shards, each.rows, each.tokens, each.samples),
+            _percent(each.share),
+            f"{each.drawn:,}",
+            _passes(each.passes),
+            _shuffle(each.window),
+        ]
+        for each in sources
+    ]
+    counts = ([each.shards, each.rows, each.tokens or 0, each.samples] for each in sources)
+    shards, all_rows, tokens, samples = map(sum, zip(*counts, strict=True))
+    total = ["total", *_numbers(shards, all_rows, tokens or None, samples), _percent(1), f"{result.samples:,}"]
+    heading = ["source", "shards", "rows", "tokens", "samples", "share", "drawn", "passes", "shuffle"]
+    lines = table([heading, *rows, [*total, _passes(result.samples / samples), ""]], "<>>>>>>><")
+    rule = "-" * len(lines[0])
+
+    length = f"{result.samples / result.epoch_samples:,.2f} epochs" if result.epoch_samples else "an endless epoch"
+    length = "one epoch" if result.samples == result.epoch_samples else length
+    steps = f" in {_counted(result.steps, 'step')}" if result.steps else ""
+    return [
+        f"{printable(name)}: {_counted(result.samples, 'sample')}{steps}, {length}. Shares count {result.by}.",
+        "",
+        *[lines[0], rule, *lines[1:-1], rule, lines[-1]],
+        "",
+        f"The shuffle holds {format_size(result.window_bytes)} at once. --memory is {format_size(resources.memory)}.",
+    ]
+
+
+def _shuffle(window: Window | None) -> str:
+    if window is None:
+        return "off"
+    return "perfect" if window.is_whole else f"{window.blocks:,} of {window.of_blocks:,} blocks"
+
+
+def _numbers(*numbers: int | None) -> list[str]:
+    return ["-" if number is None else f"{number:,}" for number in numbers]
+
+
+def _percent(share: float) -> str:
+    return "<0.01%" if 0 < share < 0.0001 else f"{share:.2%}"
+
+
+def _passes(passes: float) -> str:
+    return "<0.01" if 0 < passes < 0.01 else f"{passes:,.2f}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _some(names: Sequence[str]) -> str:
+    others = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + f" and {others:,} more" * (others > 0)

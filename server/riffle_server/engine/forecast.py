@@ -1,0 +1,107 @@
+"""What a run will take from each source, and how well it will be shuffled. It reads no samples."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+from riffle_server.catalog.weights import Shares
+from riffle_server.engine.contents import Contents
+from riffle_server.engine.course import Geometry
+from riffle_server.engine.navigator import Navigator
+from riffle_server.order.window import UNSHUFFLED
+
+Floats = npt.NDArray[np.float64]
+_DIGITS = 12  # that floats get right: half of the samples should not read 0.49999999999999994
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """What a source's shuffle holds at once."""
+
+    blocks: int
+    of_blocks: int  # in the whole source
+    samples: int
+    bytes: int
+
+    @property
+    def is_whole(self) -> bool:
+        return self.blocks >= self.of_blocks
+
+
+@dataclass(frozen=True, slots=True)
+class SourceForecast:
+    name: str
+    shards: int
+    rows: int
+    tokens: int | None  # None where nothing needed them counted
+    samples: int  # in one pass
+    share: float  # of the run's samples, or of its tokens under `by: tokens`
+    passes: float
+    drawn: int  # the samples that the run takes
+    window: Window | None  # None without a shuffle
+
+
+class Forecast:
+    """Counts follow the weights exactly here. A stream's differ by the few samples that True shares allows."""
+
+    def __init__(self, contents: Contents, seed: int | None = None) -> None:
+        self.contents = contents
+        self._navigator = Navigator(contents)
+        self._start = self._navigator.start(Geometry(), seed)  # each step is one sample
+        self.course = self._start.course
+        self.epoch_samples = self.course.epoch_steps(self._start.mark) or None  # of the first; None if it is endless
+        self.sample_sizes = np.array([contents.sample_size(source) for source in range(len(contents.sources))])
+
+    def sources(self, budget: int) -> list[SourceForecast]:
+        contents, drawn = self.contents, self.drawn([budget])[0]
+        shares = drawn * self.sample_sizes / (drawn @ self.sample_sizes)
+        return [
+            SourceForecast(
+                source.name,
+                snapshot.shard_count,
+                snapshot.rows,
+                snapshot.tokens,
+                snapshot.samples,
+                _rounded(shares[number]),
+                _rounded(drawn[number] / max(snapshot.samples, 1)),
+                round(drawn[number]),
+                self._window(number),
+            )
+            for number, (source, snapshot) in enumerate(zip(contents.sources, contents.snapshots, strict=True))
+        ]
+
+    def drawn(self, positions: Sequence[int]) -> Floats:
+        """The samples that each source has given before each of the rising `positions`, one line for each."""
+        if self.course.rules.epoch == "each_once":  # only the order itself tells when each source drops out
+            standing, lines = self._start, []
+            for position in positions:
+                standing = self._navigator.seek(standing, position)
+                lines.append(self.course.drawn(standing.mark))
+            return np.array(lines, np.float64)
+        starts, shares = zip((0, self.contents.shares), *self.contents.schedule, strict=True)
+        lengths = np.diff([*starts, np.inf])
+        spent = np.clip(np.array(positions, np.float64)[:, None] - starts, 0, lengths)
+        drawn: Floats = spent @ np.array([self._rates(each) for each in shares])
+        return drawn
+
+    def _rates(self, shares: Shares) -> Floats:
+        """Each source's part of the samples."""
+        asked = np.array(shares.asked, np.float64)
+        rates: Floats = np.divide(asked, self.sample_sizes, out=np.zeros_like(asked), where=asked > 0)
+        return rates / float(rates.sum())
+
+    def _window(self, source: int) -> Window | None:
+        snapshot, window = self.contents.snapshots[source], self.contents.window(source)
+        if window == UNSHUFFLED:
+            return None
+        blocks = len(snapshot.block_samples)
+        samples = snapshot.samples * window // max(blocks, 1)
+        return Window(min(window, blocks), blocks, samples, self.contents.window_bytes(source, window))
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.{_DIGITS}g}")
