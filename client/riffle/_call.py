@@ -6,6 +6,7 @@ import mmap
 import queue
 import threading
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ class Received(NamedTuple):
 
 class Call:
     def __init__(self, server: Server, endpoint: Endpoint, request: pb.Open) -> None:
-        self.endpoint = endpoint
+        self._server, self.endpoint = server, endpoint
         self.opened: pb.Opened | None = None
         self._requests: queue.SimpleQueue[pb.Request | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[pb.Reply | Received | Exception] = queue.SimpleQueue()
@@ -107,7 +108,7 @@ class Call:
                 self._replies.put(Received(reply.span, self._data(reply.span)) if reply.HasField("span") else reply)
             self._replies.put(Lost("it ended the call"))
         except grpc.RpcError as error:
-            self._replies.put(meaning(error, self.endpoint))
+            self._replies.put(meaning(error, self.endpoint, self._server))
         except Exception as error:  # or the loop would wait for a thread that is gone
             self._replies.put(error)
 
@@ -125,6 +126,7 @@ class Call:
         if span.HasField("shared_offset") and self._shared is not None:
             yield self._shared[span.shared_offset : span.shared_offset + size]
         elif size:
+            _keep_frames_on_the_heap()
             for raw in self._call:
                 self._heard += 1
                 yield np.frombuffer(raw, np.uint8, offset=_DATA_START)
@@ -143,3 +145,10 @@ def _map(offer: pb.SharedMemory) -> np.ndarray | None:
     except (OSError, ValueError):
         return None
     return np.frombuffer(memory, np.uint8) if memory[: len(offer.proof)] == offer.proof else None
+
+
+@cache
+def _keep_frames_on_the_heap() -> None:
+    """glibc returns freed memory to the kernel until it has seen a large allocation freed, and frames would be
+    faulted in anew, page by page. This shows it one, as most NumPy programs do anyway."""
+    np.empty(24 << 20, np.uint8)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import hashlib
 import json
 import os
@@ -57,6 +58,8 @@ def _plain(value: object) -> object:
         return os.fspath(value)
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, datetime.date):
+        return value.isoformat()
     if hasattr(value, "tolist"):  # NumPy's numbers and arrays
         return value.tolist()
     raise RecipeError(f"the recipe holds a {type(value).__name__}. Use only text, numbers, paths, lists and dicts.")

@@ -16,7 +16,8 @@ import numpy as np
 from riffle_server.engine.course import Course
 from riffle_server.engine.engine import Engine
 from riffle_server.engine.gather import Block, Columns, gather
-from riffle_server.engine.payload import Payload, gather_payload
+from riffle_server.engine.in_place import Extent, announce
+from riffle_server.engine.payload import Payload, gather_payload, in_place_payload
 from riffle_server.engine.shelf import Claim, Needs
 from riffle_server.engine.spans import Seat, Span, SpanCutter
 from riffle_server.order.keys import Ints, hash_many
@@ -28,7 +29,6 @@ T = TypeVar("T")
 U = TypeVar("U")
 _PLANS_AT_ONCE = 6  # the first batch should not wait for all the planning
 _MOST_PLANS = 512
-_SHORT_LEAD_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +50,7 @@ class Table:
     sources: Ints  # of all its rows, by their numbers in the contents
     places: Ints | None  # of the rows that this replica gives, unless it gives all
     needs: Needs
+    extents: list[list[Extent]] | None = None  # of each row, if no blocks are needed
     payload: Payload | None = None
 
 
@@ -83,7 +84,7 @@ class Feed(Generic[T]):
         mark, replicas = self._claim.head, len(share.replicas) if share else 1
         self._cutter, self._share = SpanCutter(self._course, mark, self._seat, skip, span_steps), share
         if prefetch:
-            lead = self._lead_bytes() * replicas // mean_sample_bytes(self._course, mark)
+            lead = self._engine.budget.prefetch * replicas // mean_sample_bytes(self._course, mark)
             self._lead = max(1, min(lead, 2 * MAX_SPAN_POSITIONS))
         self._claim.has_peers |= not prefetch
         self._engine.cache.claim(self._shelf, self._claim)
@@ -110,25 +111,18 @@ class Feed(Generic[T]):
 
         return await self._complete(plan)
 
-    def _lead_bytes(self) -> int:
-        """A long lead hides the latency of storage, and spreads the reading of a whole window at a pass's start.
-
-        Local blocks of a sample or two need neither, and are copied faster while still in the processor's cache.
-        """
-        contents, most = self._course.contents, self._engine.budget.prefetch
-        is_steady = contents.sizes.sum() <= 2 * contents.first_blocks[-1]
-        is_local = all(snapshot.is_local for snapshot in contents.snapshots)
-        return min(most, _SHORT_LEAD_BYTES * self._seat.world_size) if is_steady and is_local else most
-
     async def _complete(self, next_plan: Callable[[], _Plan]) -> T:
         def attempt() -> tuple[_Plan, list[T]]:
             plan = next_plan()
             for table in plan.tables:
+                if table.extents:
+                    table.payload = in_place_payload(table.columns, table.extents)
+                    continue
                 blocks = list(map(self._shelf.blocks.get, table.needs.keys))
-                if not all(blocks):
-                    return plan, []
-                self._gather(table, cast(list[Block], blocks))
-            return plan, [self._finish(plan.span, plan.tables)]
+                if all(blocks):
+                    self._gather(table, cast(list[Block], blocks))
+            complete = all(table.payload for table in plan.tables)
+            return plan, [self._finish(plan.span, plan.tables)] if complete else []
 
         # One trip to a thread is enough when the blocks are there.
         plan, finished = await self._in_thread(attempt)
@@ -154,7 +148,10 @@ class Feed(Generic[T]):
             self._planned_positions += _positions_in(plan.span) * self._seat.workers
             self._claim.tail = self._cutter.mark
             for table in plan.tables:
-                self._engine.loader.prefetch(self._shelf, table.needs.keys)
+                if table.extents:
+                    announce(table.extents)
+                else:
+                    self._engine.loader.prefetch(self._shelf, table.needs.keys)
         plan = self._plans.popleft()
         self._planned_positions -= _positions_in(plan.span) * self._seat.workers
         self._claim.head = plan.span.before
@@ -168,7 +165,12 @@ class Feed(Generic[T]):
         if self._share:
             places = np.flatnonzero(self._share.owns(samples.addresses >> ROW_BITS))
             samples = samples.take(places)
-        return Table(self._shelf.columns[sources[0]], sources, places, self._shelf.needs(self._course, samples))
+        table = Table(self._shelf.columns[sources[0]], sources, places, self._shelf.needs(self._course, samples))
+        if self._shelf.in_place:
+            table.extents = self._shelf.in_place.rows(
+                divmod(each, 1 << ROW_BITS) for each in samples.addresses.tolist()
+            )
+        return table
 
     def _gather(self, table: Table, blocks: Sequence[Block]) -> None:
         keys, which, rows = table.needs

@@ -1,55 +1,97 @@
-"""Gathers rows as an Arrow IPC stream that is a list of buffers, so large rows go from block to wire uncopied."""
+"""A table as an Arrow IPC stream in parts, so that large rows are copied only once, on their way out."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from riffle_server.engine.gather import Block, Columns, gather
+from riffle_server.engine.in_place import LARGE_ROW_BYTES, Extent
 from riffle_server.order.keys import Ints
 from riffle_server.transforms.ranges import copy_ranges, view
 
-Payload = list[pa.Buffer | bytes]
-_WORTH_A_VIEW = 128 << 10  # bytes in a range, on average
+Payload = list[pa.Buffer | bytes | Extent]
+_OPTIONS = pa.ipc.IpcWriteOptions(allow_64bit=True, use_threads=False)
 
 
 class _Sink:
-    """Arrow writes to it. For large ranges it gives Arrow a stand-in, and swaps in views when that comes by."""
+    """Arrow writes to it. It gives Arrow stand-ins for large buffers, and swaps in their parts when they come by."""
 
     closed = False
 
-    def __init__(self, blocks: Sequence[Block]) -> None:
-        self.payload: Payload = []
-        self.stand_ins: dict[int, Payload] = {}
-        self._blocks = blocks
+    def __init__(self) -> None:
+        self._payload: Payload = []
+        self._parts: dict[int, Payload] = {}  # by the address of their stand-in
 
-    def copy(self, addresses: Ints, lengths: Ints | int) -> pa.Buffer:
-        total = lengths * len(addresses) if isinstance(lengths, int) else int(lengths.sum())
-        if total < _WORTH_A_VIEW * len(addresses):
-            return copy_ranges(addresses, lengths)
-        stand_in = pa.py_buffer(np.empty(total, np.uint8))  # never touched, so it takes no memory
-        ranges = zip(addresses.tolist(), np.broadcast_to(lengths, addresses.shape).tolist(), strict=True)
-        self.stand_ins[stand_in.address] = [view(address, length, self._blocks) for address, length in ranges if length]
-        return stand_in
+    def stand_in(self, parts: Payload) -> pa.Buffer:
+        buffer = pa.py_buffer(np.empty(sum(map(len, parts)), np.uint8))  # never touched, so it takes no memory
+        self._parts[buffer.address] = parts
+        return buffer
 
     def write(self, data: pa.Buffer | bytes) -> None:
-        views = self.stand_ins.get(data.address) if isinstance(data, pa.Buffer) else None
-        if views is not None and sum(map(len, views)) == len(data):
-            self.payload += self.stand_ins.pop(data.address)  # type: ignore[union-attr]
+        address = data.address if isinstance(data, pa.Buffer) else 0
+        if address in self._parts and sum(map(len, self._parts[address])) == len(data):
+            self._payload += self._parts.pop(address)
         else:
-            self.payload.append(data)
+            self._payload.append(data)
+
+    def payload_of(self, batch: pa.RecordBatch) -> Payload:
+        with pa.ipc.new_stream(pa.PythonFile(self, "w"), batch.schema, options=_OPTIONS) as writer:
+            writer.write_batch(batch)
+        if self._parts:
+            raise RuntimeError(f"pyarrow {pa.__version__} copied a buffer that it was expected to pass on")
+        return self._payload
 
 
 def gather_payload(columns: Columns, blocks: Sequence[Block], which: Ints, rows: Ints) -> Payload:
-    sink = _Sink(blocks)
-    batch = gather(columns, blocks, which, rows, sink.copy)
-    with pa.ipc.new_stream(pa.PythonFile(sink, "w"), batch.schema, options=_OPTIONS) as writer:
-        writer.write_batch(batch)
-    if sink.stand_ins:
-        raise RuntimeError(f"pyarrow {pa.__version__} copied a buffer that it was expected to pass on")
-    return sink.payload
+    sink = _Sink()
+
+    def copy(addresses: Ints, lengths: Ints | int) -> pa.Buffer:
+        total = lengths * len(addresses) if isinstance(lengths, int) else int(lengths.sum())
+        if total < LARGE_ROW_BYTES * len(addresses):
+            return copy_ranges(addresses, lengths)
+        ranges = zip(addresses.tolist(), np.broadcast_to(lengths, addresses.shape).tolist(), strict=True)
+        return sink.stand_in([view(address, length, blocks) for address, length in ranges if length])
+
+    return sink.payload_of(gather(columns, blocks, which, rows, copy))
 
 
-_OPTIONS = pa.ipc.IpcWriteOptions(allow_64bit=True, use_threads=False)
+def in_place_payload(columns: Columns, rows: list[list[Extent]]) -> Payload:
+    sink = _Sink()
+
+    def array(kind: pa.DataType, count: int, values: pa.Buffer) -> pa.Array:
+        if not pa.types.is_fixed_size_list(kind):
+            return pa.Array.from_buffers(kind, count, [None, values], 0)
+        return pa.Array.from_buffers(
+            kind, count, [None], 0, 0, [array(kind.value_type, count * kind.list_size, values)]
+        )
+
+    by_column = zip(columns.schema.types, zip(*rows, strict=True), strict=True)
+    arrays = [array(kind, len(rows), sink.stand_in(list(extents))) for kind, extents in by_column]
+    return sink.payload_of(pa.RecordBatch.from_arrays(arrays, schema=columns.schema))
+
+
+class PayloadReader:
+    """Copies a payload out, from its start to its end."""
+
+    def __init__(self, parts: Iterable[pa.Buffer | bytes | Extent]) -> None:
+        self._parts = list(parts)[::-1]
+        self._taken = 0  # of the last part in the list
+        self.left = sum(map(len, self._parts))
+
+    def read_into(self, target: memoryview) -> None:
+        filled, array = 0, np.frombuffer(target, np.uint8)  # NumPy lets other threads run while it copies
+        while filled < len(target):
+            part = self._parts[-1]
+            count = min(len(part) - self._taken, len(target) - filled)
+            if isinstance(part, Extent):
+                part.read_into(self._taken, target[filled : filled + count])
+            elif count:
+                array[filled : filled + count] = np.frombuffer(part, np.uint8, count, self._taken)
+            filled, self._taken = filled + count, self._taken + count
+            if self._taken == len(part):
+                self._parts.pop()
+                self._taken = 0
+        self.left -= filled

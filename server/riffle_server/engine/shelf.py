@@ -13,6 +13,7 @@ import pyarrow as pa
 from riffle_server.engine.contents import Contents
 from riffle_server.engine.course import Course
 from riffle_server.engine.gather import Block, Columns
+from riffle_server.engine.in_place import InPlace
 from riffle_server.order.keys import Ints
 from riffle_server.order.samples import Samples
 from riffle_server.order.steps import Mark
@@ -47,6 +48,7 @@ class Shelf:
     def __init__(self, contents: Contents, single_source: bool, seed: int, reread: bool) -> None:
         self.contents, self.seed, self._reread = contents, seed, reread
         self.columns = contents.columns(single_source)
+        self.in_place = InPlace(contents, self.columns)
         self._by_pass = reread or (contents.recipe.pack is not None and not contents.evaluation)
         self.size = sum(snapshot.size for snapshot in contents.snapshots)
         self.has_mapped_blocks = not contents.recipe.pack and any(map(contents.is_mapped, range(len(contents.sources))))

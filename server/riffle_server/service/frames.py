@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import io
 import mmap
 import os
 import secrets
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-
-import numpy as np
 
 from riffle.v1 import checkpoint_pb2
 from riffle.v1 import riffle_pb2 as pb
 from riffle_server.engine.course import Standing
 from riffle_server.engine.feed import Table
-from riffle_server.engine.payload import Payload
+from riffle_server.engine.payload import PayloadReader
 from riffle_server.engine.spans import Span
 from riffle_server.order.steps import Mark
 
@@ -29,12 +29,12 @@ class SharedSlots:
         self._descriptor: int | None = os.memfd_create("riffle")
         try:
             os.ftruncate(self._descriptor, slots * self._slot_bytes)
-            self._memory = np.frombuffer(mmap.mmap(self._descriptor, 0), np.uint8)
+            self._memory = memoryview(mmap.mmap(self._descriptor, 0))
         except OSError:
             self.withdraw_offer()
             raise
         proof = secrets.token_bytes(16)
-        self._memory[: len(proof)] = np.frombuffer(proof, np.uint8)
+        self._memory[: len(proof)] = proof
         self.offer = pb.SharedMemory(
             path=f"/proc/{os.getpid()}/fd/{self._descriptor}", size=len(self._memory), proof=proof
         )
@@ -44,44 +44,39 @@ class SharedSlots:
             os.close(self._descriptor)
             self._descriptor = None
 
-    def put(self, number: int, payload: Payload) -> int | None:
+    def put(self, number: int, payload: PayloadReader) -> int | None:
         """Writes span `number` into its slot and gives the offset, if it fits. Credit ensures that the slot is free."""
-        if sum(map(len, payload)) > self._slot_bytes:
+        if payload.left > self._slot_bytes:
             return None
-        start = offset = number % self._slots * self._slot_bytes
-        for part in payload:
-            self._memory[offset : offset + len(part)] = np.frombuffer(part, np.uint8)
-            offset += len(part)
-        return start
+        offset = number % self._slots * self._slot_bytes
+        payload.read_into(self._memory[offset : offset + payload.left])
+        return offset
 
 
 @dataclass(frozen=True, slots=True)
 class Delivery:
-    header: bytes
-    payload: Payload  # empty if it lies in shared memory
+    frames: deque[bytes]  # serialized replies: the span, and its data unless that lies in shared memory
     before: Mark
     samples: int
     size: int
 
     def replies(self) -> Iterator[bytes]:
-        yield self.header
-        left = sum(map(len, self.payload))
-        parts: list[memoryview] = []
-        filled = 0
-        for buffer in self.payload:
-            part = memoryview(buffer)
-            while len(part):
-                parts.append(part[: FRAME_BYTES - filled])
-                filled, part = filled + len(parts[-1]), part[len(parts[-1]) :]
-                if filled in (FRAME_BYTES, left):
-                    left -= filled
-                    yield b"".join([_data_prefix(filled, left > 0), *parts])
-                    parts, filled = [], 0
+        """Lets go of each as it is sent."""
+        while self.frames:
+            yield self.frames.popleft()
 
 
-def _data_prefix(size: int, more: bool) -> bytes:
-    """Reply.more and the start of Reply.data, by hand: protobuf would copy the data twice."""
-    return bytes([0x08, more, 0x12, *(size >> shift & 0x7F | 0x80 for shift in (0, 7, 14, 21)), size >> 28])
+def _data_frame(payload: PayloadReader) -> bytes:
+    """A Reply with `more` and `data`, written by hand: protobuf would copy the data twice."""
+    size = min(payload.left, FRAME_BYTES)
+    length = [*(size >> shift & 0x7F | 0x80 for shift in (0, 7, 14, 21)), size >> 28]
+    prefix = bytes([0x08, payload.left > size, 0x12, *length])
+    # gRPC takes only `bytes`. BytesIO lets them be filled in place, and then hands them over without a copy.
+    frame = io.BytesIO(bytes(len(prefix) + size))
+    frame.write(prefix)
+    with frame.getbuffer() as memory:
+        payload.read_into(memory[len(prefix) :])
+    return frame.getvalue()
 
 
 class Packager:
@@ -107,19 +102,19 @@ class Packager:
         )
         if message.HasField("checkpoint"):
             message.epoch_steps = self._course.epoch_steps(after)
-        payload: Payload = []
         for table in tables:
-            payload += table.payload or []
             places = b"" if table.places is None else table.places.astype("<u4").tobytes()
             size = sum(map(len, table.payload or []))
             message.tables.add(size=size, sources=table.sources.astype("<u4").tobytes(), places=places)
-        offset = self.slots.put(self._count, payload) if self.slots and payload else None
+        payload = PayloadReader(part for table in tables for part in table.payload or [])
+        size, samples = payload.left, sum(len(table.needs.rows) for table in tables)
+        if self.slots and size and (offset := self.slots.put(self._count, payload)) is not None:
+            message.shared_offset = offset
         self._count += 1
-        if offset is not None:
-            message.shared_offset, payload = offset, []
-        samples = sum(len(table.needs.rows) for table in tables)
-        size = sum(table.size for table in message.tables)
-        return Delivery(pb.Reply(span=message).SerializeToString(), payload, span.before, samples, size)
+        frames = deque([pb.Reply(span=message).SerializeToString()])
+        while payload.left:
+            frames.append(_data_frame(payload))
+        return Delivery(frames, span.before, samples, size)
 
     def _news(self, after: Mark, ends_epoch: bool) -> checkpoint_pb2.Checkpoint | None:
         if not ends_epoch and after.phase == self._told.phase:

@@ -13,6 +13,7 @@ from riffle_server.engine.course import Geometry
 from riffle_server.engine.engine import Engine
 from riffle_server.engine.feed import Feed
 from riffle_server.engine.navigator import Navigator
+from riffle_server.engine.payload import PayloadReader
 from riffle_server.engine.spans import Seat
 from riffle_server.recipe.parse import parse_recipe
 from riffle_server.service.state import Resources
@@ -28,6 +29,13 @@ def data(tmp_path_factory):
     for number, ids in enumerate(np.split(np.arange(ROWS), 4)):
         np.save(folder / f"{number}.npy", np.repeat(ids[:, None], WIDTH, axis=1))
     return folder
+
+
+def bytes_of(payload):
+    reader = PayloadReader(payload)
+    data = bytearray(reader.left)
+    reader.read_into(memoryview(data))
+    return data
 
 
 class Run:
@@ -53,7 +61,7 @@ class Run:
     def _ids(self, span, tables):
         self.most_memory = max(self.most_memory, self.engine.cache.used)
         self.most_disk = max(self.most_disk, self.engine.cache.disk.spilled)
-        column = pa.ipc.open_stream(b"".join(map(bytes, tables[0].payload))).read_next_batch().column(0)
+        column = pa.ipc.open_stream(bytes_of(tables[0].payload)).read_next_batch().column(0)
         rows = column.flatten().to_numpy().reshape(-1, WIDTH)
         assert (rows == rows[:, :1]).all()
         return rows[:, 0].tolist()
