@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data._utils.pin_memory import pin_memory
 
+from riffle._batch import Batch
 from riffle._errors import DataError
 
 
@@ -16,6 +18,16 @@ def as_tensors(columns: Mapping[str, Any], device: Any) -> dict[str, Any]:
         name: _tensor(name, values, device) if isinstance(values, np.ndarray) else values
         for name, values in columns.items()
     }
+
+
+def pinned(item: Any) -> Any:
+    """`item` in pinned memory. A Batch stays one, where PyTorch would make a dict of it."""
+    if not isinstance(item, Batch):
+        return pin_memory(item)  # type: ignore[no-untyped-call]
+    for name, values in item.items():
+        if type(values) is np.ndarray:
+            item._converted[name] = torch.from_numpy(values).pin_memory().numpy()
+    return item
 
 
 def _tensor(name: str, values: np.ndarray, device: Any) -> torch.Tensor:

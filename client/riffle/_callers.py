@@ -1,0 +1,31 @@
+"""Refuses the frameworks that would drop or repeat samples if they read a stream without their adapter.
+
+They tell a dataset nothing about themselves, so the only sign is who is calling. A forked worker still has its parent's
+stack, and a spawned one's dataset is pickled on that stack.
+"""
+
+from __future__ import annotations
+
+import sys
+import traceback
+
+from riffle._errors import RiffleError
+from riffle._stream import Stream
+
+_GO_BETWEENS = {"riffle", "torch", "torchdata", "multiprocessing"}
+
+
+def check(stream: Stream) -> None:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    caller = next((module for module in modules if module.partition(".")[0] not in _GO_BETWEENS), "")
+    if caller == "accelerate.data_loader":
+        raise RiffleError(
+            "Accelerate has wrapped a Riffle stream, and would divide or skip its batches a second time. Use "
+            "riffle.hf.Trainer in place of transformers.Trainer, or riffle.hf.prepare(accelerator, loader) in place "
+            "of accelerator.prepare(loader). Leave out skip_first_batches: the stream resumes by itself."
+        )
+    if caller.endswith(".utilities.combined_loader") and not stream._request.evaluation:
+        raise RiffleError(
+            "Lightning was given a loader of a Riffle stream. It would not restore the stream from a checkpoint made "
+            "between epochs, nor tell it its rank. Use riffle.lightning.DataModule."
+        )
