@@ -194,7 +194,7 @@ def integer_weights(rates, sizes=None):
         drawn = [size if share else 0 for size, share in zip(sizes, shares, strict=True)]
         if shares == [Fraction(size, sum(drawn)) for size in drawn]:
             return drawn
-    return [max(1, int(share * CYCLE)) if share else 0 for share in shares]
+    return [max(1, round(share * CYCLE)) if share else 0 for share in shares]
 
 
 def source_at(seed, weights, slot, label=""):

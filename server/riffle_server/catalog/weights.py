@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -12,6 +13,8 @@ from riffle_server.catalog.catalog import Found
 from riffle_server.order.shares import integer_weights, normalised, temperature_rates, unimax_rates
 from riffle_server.order.timeline import Weighting
 from riffle_server.recipe.values import Group, Mix, Recipe, ScheduleEntry, Source
+
+_HUGE = Fraction(10**300)  # weights are exact, and may be larger than any float
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,8 +69,12 @@ class Weigher:
         samples = [snapshot.samples for snapshot in self._snapshots]
         sizes = self._sizes.values()
         rates = [share and share * count / size for share, count, size in zip(asked, samples, sizes, strict=True)]
-        turn_of = {leaf.name: turn for turn, member in enumerate(top.members) for leaf in _leaves(member)}
-        turns = tuple(turn_of[source.name] for source in self._sources) if top.mix.rule == "round_robin" else None
+        turns = None
+        if top.mix.rule == "round_robin":
+            turn_of = {leaf.name: turn for turn, member in enumerate(top.members) for leaf in _leaves(member)}
+            turns = tuple(turn_of[source.name] for source in self._sources)
+            rates = _equal_turns(rates, turns)
+            asked = normalised([rate and rate * size / n for rate, n, size in zip(rates, samples, sizes, strict=True)])
         return Shares(
             tuple(asked),
             Weighting(integer_weights(rates, samples), turns),
@@ -82,7 +89,7 @@ class Weigher:
         if share and not any(shares) and group.name:  # an empty group: its sources must answer for its share
             shares = [Fraction(1, len(shares))] * len(shares)
         for member, part in zip(group.members, shares, strict=True):
-            own_weight = weight * float(member.weight or 0) if group.mix.rule == "weights" else weight
+            own_weight = weight * float(min(member.weight or 0, _HUGE)) if group.mix.rule == "weights" else weight
             own_rule = records.digest_of(rule, group.mix, member.scale)
             if isinstance(member, Group):
                 yield from self._divide(member, share * part, own_weight, own_rule)
@@ -118,6 +125,14 @@ class Weigher:
         if len(set(leaves)) < len(leaves):
             raise RecipeError(f"{place}: a group and a source inside it both have a weight. Name one or the other.")
         return members
+
+
+def _equal_turns(rates: list[Fraction], turns: tuple[int, ...]) -> list[Fraction]:
+    """Each turn is one sample, however many tokens that holds."""
+    totals: dict[int, Fraction] = defaultdict(Fraction)
+    for rate, turn in zip(rates, turns, strict=True):
+        totals[turn] += rate
+    return [rate and rate / totals[turn] for rate, turn in zip(rates, turns, strict=True)]
 
 
 def _leaves(member: Source | Group) -> Iterator[Source]:

@@ -97,31 +97,18 @@ def shares_at(contents: Contents, position: int) -> list[tuple[int, Shares]]:
 
 def weights_digest(contents: Contents, members: Sequence[Member], position: int) -> bytes:
     past = [(at, for_members(members, shares.weighting)) for at, shares in shares_at(contents, position)]
-    return bytes.fromhex(records.digest_of(past, contents.recipe.epoch == "each_once"))[:8]
+    return bytes.fromhex(records.digest_of(past))[:8]
 
 
-def rules_for(contents: Contents, geometry: Geometry, seed: int, members: Sequence[Member], now: Weighting) -> Rules:
-    """`now` is the weighting with which the stream goes on."""
-    sizes = tuple(member.samples for member in members)
+def rules_for(contents: Contents, geometry: Geometry, seed: int, members: Sequence[Member]) -> Rules:
+    sizes = tuple(0 if member.source is None else member.samples for member in members)
     widths = _widths(contents, geometry, members) if geometry.single_source else None
-    stated = contents.recipe.epoch
-    epoch: Epoch = int(contents.sizes.sum()) if stated == "total" else stated
-    # Whole steps cannot follow the sizes exactly, so here it takes sources that drop out to give each sample once.
-    proportional = now.weights == tuple(0 if member.source is None else member.samples for member in members)
-    if contents.evaluation or (widths and stated == "total" and proportional and not contents.schedule):
-        epoch = "each_once"
+    stated = "each_once" if contents.evaluation else contents.recipe.epoch
+    epoch: Epoch = (
+        sum(sizes) if stated == "total" else min(stated, LAST_SLOT // 2) if isinstance(stated, int) else stated
+    )
     schedule = tuple((at, for_members(members, shares.weighting)) for at, shares in contents.schedule)
-    rules = Rules(seed, sizes, epoch, schedule, widths, bool(widths) and geometry.drop_last, contents.evaluation)
-    if widths and rules.whole_steps:
-        for number, member in enumerate(members):
-            room = member.samples if epoch == "each_once" else epoch if isinstance(epoch, int) else LAST_SLOT
-            drawn = any(weighting.weights[number] for weighting in (now, *dict(schedule).values()))
-            if drawn and member.source is not None and room < widths[number]:
-                raise RecipeError(
-                    f'an epoch is shorter than one step of "{contents.sources[member.source].name}" ({widths[number]:,} '
-                    'samples), so last="drop" would never yield it. Use last="short" or "pad", or a smaller batch.'
-                )
-    return rules
+    return Rules(seed, sizes, epoch, schedule, widths, bool(widths) and geometry.drop_last, contents.evaluation)
 
 
 def _widths(contents: Contents, geometry: Geometry, members: Sequence[Member]) -> tuple[int, ...]:
@@ -172,6 +159,22 @@ class Course:
     @cached_property
     def origin(self) -> Mark:
         return self.steps.settled(Mark(self.timeline.origin(for_members(self.members, self.contents.shares.weighting))))
+
+    def check_whole_steps(self, weighting: Weighting, position: int) -> None:
+        """Refuses last="drop" if a source could fill no step of an epoch, under these weights or a later entry's."""
+        rules = self.rules
+        if rules.widths is None or not rules.whole_steps:
+            return
+        for each in (weighting, *(later for at, later in rules.schedule if at > position)):
+            epoch = rules.epoch_under(each)
+            for number, (weight, size, width) in enumerate(zip(each.weights, rules.sizes, rules.widths, strict=True)):
+                room = size if epoch == "each_once" else epoch if isinstance(epoch, int) else LAST_SLOT
+                if weight and room < width:
+                    name = self.contents.sources[self.source_numbers[number]].name
+                    raise RecipeError(
+                        f'an epoch is shorter than one step of "{name}" ({width:,} samples), so last="drop" would '
+                        'never yield it. Use last="short" or "pad", or a smaller batch.'
+                    )
 
     def advance(self, mark: Mark, count: int) -> tuple[Mark, bool]:
         """The mark `count` steps on, and whether that ends the epoch. An evaluation then starts again."""

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import cast
 
 from riffle import CheckpointError
 from riffle.v1 import checkpoint_pb2 as pb
 from riffle_server.catalog.catalog import Pin
 from riffle_server.engine.course import settings_digest
-from riffle_server.order.constants import CYCLE, ORDER_VERSION
+from riffle_server.order.constants import CYCLE, ORDER_VERSION, SOURCE_BITS
 from riffle_server.order.steps import Mark
-from riffle_server.order.timeline import LAST_SLOT, Epoch, Phase, Rules, Weighting
+from riffle_server.order.timeline import LAST_SLOT, Epoch, Phase, Rules, Stretch, Weighting
 from riffle_server.recipe.values import Recipe
 
 _EPOCH_RULES = ("endless", "first_exhausted", "all_exhausted", "each_once")
+_MOST_COUNT = LAST_SLOT // 2  # so that no sum of two overflows
+_MOST_LAPS_BEHIND = 16  # under last="drop", what a lap leaves over opens the next epoch
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Saved:
     """What a checkpoint says without any recipe. Its rules have no schedule, which only later phases need."""
 
@@ -29,6 +32,21 @@ class Saved:
     def slot(self) -> int:
         return self.mark.position if self.rules.widths is None else self.mark.step
 
+    @cached_property
+    def stretch(self) -> Stretch:
+        return Stretch(self.rules, self.mark.phase)
+
+    def check_phase(self) -> None:
+        """Raises unless the mark lies in its phase. This computes some of the order, so reading does not do it."""
+        mark, stretch = self.mark, self.stretch
+        if (
+            (self.rules.has_laps and not lap_fits(mark))
+            or stretch.lap_is_over(mark.phase.start)
+            or self.slot >= stretch.end
+            or stretch.position_at(self.slot) != mark.position
+        ):
+            raise contradiction()
+
 
 def read_checkpoint(message: pb.Checkpoint) -> Saved:
     if message.order_version != ORDER_VERSION:
@@ -39,11 +57,11 @@ def read_checkpoint(message: pb.Checkpoint) -> Saved:
     stored, sources = message.phase, message.phase.sources
     rule = stored.epoch_rule
     if not _is_sound(message):
-        raise CheckpointError("the checkpoint contradicts itself, so no stream made it. Use one as it was saved.")
+        raise contradiction()
     widths = tuple(each.width for each in sources) if sources[0].width else None
     rules = Rules(
         message.seed,
-        tuple(each.samples for each in sources),
+        tuple(0 if each.removed else each.samples for each in sources),
         cast(Epoch, rule) if rule in _EPOCH_RULES else int(rule),
         widths=widths,
         whole_steps=widths is not None and message.anchor.drop_last,
@@ -58,30 +76,47 @@ def read_checkpoint(message: pb.Checkpoint) -> Saved:
     return Saved(message, rules, mark_at(message, phase))
 
 
+def contradiction() -> CheckpointError:
+    return CheckpointError("the checkpoint contradicts itself, so no stream made it. Use one as it was saved.")
+
+
 def mark_at(place: pb.Checkpoint | pb.Anchor, phase: Phase) -> Mark:
     return Mark(phase, place.step, place.position, place.epoch, place.epoch_step, place.epoch_position)
 
 
 def _is_sound(message: pb.Checkpoint) -> bool:
-    phase, sources, rule = message.phase, message.phase.sources, message.phase.epoch_rule
-    if not sources or len({each.key for each in sources}) < len(sources):
+    """Whether its numbers are safe to compute with. A checksum shows only that nothing damaged them on the way."""
+    phase, anchor, sources, rule = message.phase, message.anchor, message.phase.sources, message.phase.epoch_rule
+    if not 0 < len({each.key for each in sources}) == len(sources) < (1 << SOURCE_BITS) - 1:
         return False
-    counts = [message.step, message.position, message.epoch, phase.lap, message.anchor.global_batch]
-    counts += [max(each.samples, each.drawn, each.width) for each in sources]
-    slot = message.step if sources[0].width else message.position
-    has_laps = rule != "endless" and (rule in _EPOCH_RULES or bool(sources[0].width))
+    widest = max(each.width for each in sources)
+    counts = [(message.step + 1) * widest, message.step, message.position, message.epoch, anchor.global_batch]
+    counts += [phase.lap, *(max(each.samples, each.drawn) for each in sources)]
+    is_number = rule.isascii() and rule.isdigit() and len(rule) < 20 and 0 < int(rule) <= _MOST_COUNT
     return (
-        max(counts) < LAST_SLOT // 2
-        and (rule in _EPOCH_RULES or (rule.isascii() and rule.isdigit() and len(rule) < 19 and int(rule) > 0))
+        max(counts) <= _MOST_COUNT
+        and (rule in _EPOCH_RULES or is_number)
+        and (rule == "each_once" or not message.evaluation)
         and 0 < sum(each.weight for each in sources) <= CYCLE << 12
         and all(each.samples and not each.removed for each in sources if each.weight)
-        and all(each.lap_drawn <= each.drawn and bool(each.width) == bool(sources[0].width) for each in sources)
-        and phase.start <= slot
+        and all(each.lap_drawn <= each.drawn and bool(each.width) == bool(widest) for each in sources)
+        and (phase.start <= message.step if widest else phase.start == phase.position)
         and phase.lap_position <= phase.position <= message.position
-        and max(message.epoch_step, message.anchor.step) <= message.step
-        and max(message.epoch_position, message.anchor.position) <= message.position
-        and (not has_laps or 0 <= message.epoch - phase.lap <= 2)
+        and anchor.epoch <= message.epoch
+        and all(_is_sound_place(place, message) for place in (message, anchor))
     )
+
+
+def _is_sound_place(place: pb.Checkpoint | pb.Anchor, now: pb.Checkpoint) -> bool:
+    return (
+        place.epoch_step <= place.step <= now.step
+        and place.epoch_position <= place.position <= now.position
+        and (place.step == place.epoch_step) == (place.position == place.epoch_position)
+    )
+
+
+def lap_fits(mark: Mark) -> bool:
+    return 0 <= mark.epoch - mark.phase.lap <= _MOST_LAPS_BEHIND
 
 
 def pins_for(recipe: Recipe, split: str, evaluation: bool, saved: Saved, *, strict: bool = False) -> dict[str, Pin]:

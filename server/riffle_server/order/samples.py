@@ -89,6 +89,11 @@ class Order:
             addresses = self._source(source).addresses(first, int(draws.max()) + 1)
         return Samples(np.full(len(draws), source, np.int64), draws, addresses[draws - first])
 
+    def draw_of(self, source: int, pass_number: int, address: int) -> int:
+        """The draw at which a sample comes in one pass of its source."""
+        with self._lock:
+            return self._source(source).draw_of(pass_number, address)
+
     def blocks_in_use(self, first: Ints, last: Ints) -> Iterator[tuple[int, Ints]]:
         """The passes and blocks that are open at any time while the sources go from `first` to `last` draws."""
         for order, low, high in zip(self._sources, first.tolist(), last.tolist(), strict=True):

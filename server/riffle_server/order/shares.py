@@ -43,4 +43,5 @@ def integer_weights(rates: Sequence[Fraction], sizes: Sequence[int] | None = Non
         drawn_sizes = [size if share else 0 for size, share in zip(sizes, shares, strict=True)]
         if shares == normalised([Fraction(size) for size in drawn_sizes]):
             return tuple(drawn_sizes)
-    return tuple(max(1, int(share * CYCLE)) if share else 0 for share in shares)
+    # To the nearest, so that the last digit of a power cannot tip a share such as 1/4.
+    return tuple(max(1, round(share * CYCLE)) if share else 0 for share in shares)

@@ -8,7 +8,7 @@ import numpy as np
 
 from riffle_server.order.timeline import LAST_SLOT, Phase, Timeline
 
-MAX_EPOCHS_WALKED = 20_000
+_MOST_PHASES_WALKED = 20_000
 
 
 class OutOfReach(ValueError):
@@ -37,6 +37,11 @@ class Steps:
     def single_source(self) -> bool:
         return self.timeline.rules.widths is not None
 
+    @property
+    def reach(self) -> int:
+        """The most epochs that one move may work out one by one."""
+        return max(4, _MOST_PHASES_WALKED // self.timeline.phases_in_lap)
+
     def slot(self, mark: Mark) -> int:
         return mark.step if self.single_source else mark.position
 
@@ -61,13 +66,11 @@ class Steps:
 
     def settled(self, mark: Mark) -> Mark:
         """`mark`, moved into the next epoch if its own has no step left."""
-        for _ in range(3):
-            if self.left(mark):
-                return mark
-            empty = mark.epoch_position == mark.position
-            mark = replace(mark, epoch=mark.epoch + 1, epoch_step=mark.step, epoch_position=mark.position)
-            if empty and not self.left(mark):
-                break
+        if self.left(mark):
+            return mark
+        following = replace(mark, epoch=mark.epoch + 1, epoch_step=mark.step, epoch_position=mark.position)
+        if mark.epoch_position < mark.position and self.left(following):
+            return following
         raise OutOfReach(
             f'an epoch is shorter than one step of {self.global_batch:,} samples, so last="drop" would yield nothing. '
             'Use last="short" or "pad", a smaller batch, or a longer `epoch`.'
@@ -88,12 +91,12 @@ class Steps:
         """The mark at a later step. Epochs that are all alike are jumped over, not walked."""
         if step * max(self.timeline.rules.widths or (self.global_batch,)) >= LAST_SLOT // 2:
             raise OutOfReach(f"step {step:,} lies past the last position that Riffle can count, 2**61.")
-        for _ in range(MAX_EPOCHS_WALKED):
+        for _ in range(self.reach):
             if step - mark.step < self.left(mark):
                 return self.advance(mark, step - mark.step)
             mark = self._jump(mark, self.advance(mark, self.left(mark)), step)
         raise OutOfReach(
-            f"step {step:,} lies more than {MAX_EPOCHS_WALKED:,} epochs ahead, and these epochs differ in length, so "
+            f"step {step:,} lies more than {self.reach:,} epochs ahead, and these epochs differ in length, so "
             "each must be worked out. Resume from a checkpoint, or seek in stages."
         )
 
@@ -119,13 +122,11 @@ class Steps:
 
     def _equal_laps(self, before: Mark, after: Mark) -> int:
         """How many further laps take from each source just what the lap from `before` to `after` took."""
-        rules = self.timeline.rules
-        if rules.epoch != "each_once" or (self.drop_last and not self.single_source):
+        rules, phase = self.timeline.rules, before.phase
+        if rules.epoch_under(phase.weighting) != "each_once" or (self.drop_last and not self.single_source):
             return 0
-        phase = before.phase
         sources = zip(phase.weighting.weights, phase.drawn, rules.sizes, strict=True)
         whole_passes = rules.whole_steps or all(drawn % size == 0 for weight, drawn, size in sources if weight)
         if not whole_passes or phase.lap_position != before.position:
             return 0
-        change = next((at for at, _ in rules.schedule if at > before.position), LAST_SLOT)
-        return max(0, (change - 1 - after.position) // (after.position - before.position))
+        return max(0, (rules.next_change(before.position) - 1 - after.position) // (after.position - before.position))

@@ -25,6 +25,7 @@ from riffle_server.order.shares import integer_weights
 
 Epoch = int | Literal["endless", "first_exhausted", "all_exhausted", "each_once"]
 LAST_SLOT = 1 << 62
+_MOST_PHASES_KEPT = 2048
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,13 +57,16 @@ class Phase:
     def next_lap(self) -> Phase:
         return replace(self, lap=self.lap + 1, lap_position=self.position, lap_drawn=self.drawn)
 
+    def weighted(self, weighting: Weighting) -> Phase:
+        return self if weighting == self.weighting else replace(self, weighting=weighting, turn=0)
+
 
 @dataclass(frozen=True, slots=True)
 class Rules:
     """All that decides which phase follows which."""
 
     seed: int
-    sizes: tuple[int, ...]  # samples in a pass of each source
+    sizes: tuple[int, ...]  # samples in a pass of each source; 0 once removed
     epoch: Epoch
     schedule: tuple[tuple[int, Weighting], ...] = ()  # by position
     widths: tuple[int, ...] | None = None  # if each slot is a step of one source: the samples in it, by source
@@ -73,23 +77,33 @@ class Rules:
     def has_laps(self) -> bool:
         return self.widths is not None if isinstance(self.epoch, int) else self.epoch != "endless"
 
+    def epoch_under(self, weighting: Weighting) -> Epoch:
+        """Whole steps cannot follow the sizes exactly, so there it takes sources that drop out to give each once."""
+        each_once = self.widths is not None and weighting.weights == self.sizes and self.epoch == sum(self.sizes)
+        return "each_once" if each_once else self.epoch
+
+    def next_change(self, position: int) -> int:
+        """The position of the first schedule entry after `position`, or LAST_SLOT."""
+        return next((at for at, _ in self.schedule if position < at < LAST_SLOT), LAST_SLOT)
+
 
 class Stretch:
     """A phase under its rules: its pattern, where it ends and what follows."""
 
     def __init__(self, rules: Rules, phase: Phase) -> None:
         self.rules, self.phase = rules, phase
+        self.epoch = rules.epoch_under(phase.weighting)
         self.widths = np.array(rules.widths or 1, np.int64)
         self._drawn = np.array(phase.drawn, np.int64)
         self._active = np.array(phase.weighting.weights, np.int64) > 0
         sizes, lap_drawn = np.array(rules.sizes, np.int64), np.array(phase.lap_drawn, np.int64)
-        if rules.epoch != "each_once":
+        if self.epoch != "each_once":
             self._goals = lap_drawn + sizes
         elif rules.whole_steps:
             self._goals = lap_drawn + sizes // self.widths * self.widths
         else:
             self._goals = (lap_drawn // np.maximum(sizes, 1) + 1) * sizes
-        if rules.epoch == "each_once":
+        if self.epoch == "each_once":
             self._active &= self._drawn < self._goals
         if rules.sequential:
             self._active &= np.cumsum(self._active) == 1
@@ -98,7 +112,7 @@ class Stretch:
     def pattern(self) -> Pattern:
         weighting, widths = self.phase.weighting, self.rules.widths
         weights = tuple(np.where(self._active, weighting.weights, 0).tolist())
-        if widths is not None and len(set(widths)) > 1:
+        if widths is not None and np.ptp(self.widths[self._active]):
             weights = integer_weights([Fraction(weight, width) for weight, width in zip(weights, widths, strict=True)])
         if weighting.turns is None:
             return Mixture(self.rules.seed, weights)
@@ -123,25 +137,26 @@ class Stretch:
         return self.phase.position + int((self.drawn_at(slot) - self._drawn).sum())
 
     def first_slot(self, holds: Callable[[int], bool], limit: int = LAST_SLOT) -> int:
-        """The first slot after the start at which `holds` is true, as it must then stay; at most `limit`."""
+        """The first slot after the start at which `holds` is true, as it must then stay; or else `limit`."""
+        horizon = min(limit, LAST_SLOT // int(self.widths.max()))  # later draws could not be counted
         low, reach = self.phase.start + 1, PERIOD // 4
-        while low + reach < limit and not holds(low + reach):
+        while low + reach < horizon and not holds(low + reach):
             low, reach = low + reach + 1, reach * 4
-        return low + bisect_left(range(low, min(low + reach, limit)), True, key=holds)
+        found = low + bisect_left(range(low, min(low + reach, horizon)), True, key=holds)
+        return found if found < horizon else limit
 
     @cached_property
     def end(self) -> int:
         """The first slot of the next phase, or LAST_SLOT."""
-        change = next((at for at, _ in self.rules.schedule if at > self.phase.position), LAST_SLOT)
-        if change < LAST_SLOT and self.rules.widths is not None:
-            change_position = change
-            change = self.first_slot(lambda slot: self.position_at(slot) >= change_position)
-        if self.rules.epoch == "each_once":
+        at = change = self.rules.next_change(self.phase.position)
+        if at < LAST_SLOT and self.rules.widths is not None:
+            change = self.first_slot(lambda slot: self.position_at(slot) >= at)
+        if self.epoch == "each_once":
             return self.first_slot(lambda slot: bool(self._exhausted(slot).any()), change)
         return self.first_slot(self.lap_is_over, change) if self.rules.has_laps else change
 
     def lap_is_over(self, slot: int) -> bool:
-        epoch = self.rules.epoch
+        epoch = self.epoch
         if not self.rules.has_laps:
             return False
         if isinstance(epoch, int) and self.rules.whole_steps:
@@ -157,20 +172,16 @@ class Stretch:
 
     def phase_from(self, slot: int) -> Phase:
         """The phase that would start at `slot` with the same weights. A lap's last step may be short."""
-        drawn, epoch = self.drawn_at(slot), self.rules.epoch
+        drawn, epoch = self.drawn_at(slot), self.epoch
         if epoch == "each_once":
             drawn = np.where(self._active, np.minimum(drawn, self._goals), drawn)
         elif isinstance(epoch, int) and self.rules.has_laps and slot > self.phase.start:
             last_source = self.pattern.stretch(slot - 1, slot)[1][0]
             drawn[last_source] -= max(0, self.position_at(slot) - self.phase.lap_position - epoch)
-        regular = isinstance(self.pattern, RoundRobin) and slot > self.phase.start
-        return replace(
-            self.phase,
-            start=slot,
-            position=self.phase.position + int((drawn - self._drawn).sum()),
-            drawn=tuple(drawn.tolist()),
-            turn=self.pattern.turn_after(slot) if regular and isinstance(self.pattern, RoundRobin) else self.phase.turn,
-        )
+        position, turn = self.phase.position + int((drawn - self._drawn).sum()), self.phase.turn
+        if isinstance(self.pattern, RoundRobin) and slot > self.phase.start:
+            turn = self.pattern.turn_after(slot)
+        return replace(self.phase, start=slot, position=position, drawn=tuple(drawn.tolist()), turn=turn)
 
 
 class Timeline:
@@ -178,9 +189,12 @@ class Timeline:
 
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
-        kept = 64 + 2 * len(rules.sizes) * (rules.epoch == "each_once")
-        self.stretch: Callable[[Phase], Stretch] = lru_cache(min(kept, 2048))(lambda phase: Stretch(rules, phase))
-        self.following: Callable[[Phase], Phase] = lru_cache(min(kept, 2048))(self._following)
+        drop_out = rules.epoch == "each_once" or (rules.widths is not None and rules.epoch == sum(rules.sizes))
+        self.phases_in_lap = len(rules.sizes) if drop_out else 1  # at most, apart from the schedule's
+        kept = lru_cache(min(64 + 2 * self.phases_in_lap, _MOST_PHASES_KEPT))
+        self.stretch: Callable[[Phase], Stretch] = kept(lambda phase: Stretch(rules, phase))
+        self.following: Callable[[Phase], Phase] = kept(self._following)
+        self.end_of_lap: Callable[[Phase, int], int] = lru_cache(64)(self._end_of_lap)
 
     def origin(self, weighting: Weighting) -> Phase:
         nothing = (0,) * len(self.rules.sizes)
@@ -188,9 +202,10 @@ class Timeline:
 
     def settled(self, phase: Phase) -> Phase:
         """`phase`, moved into the next lap if its own is over before it starts."""
-        if not self.stretch(phase).lap_is_over(phase.start):
+        stretch = self.stretch(phase)
+        if not stretch.lap_is_over(phase.start):
             return phase
-        return replace(phase.next_lap(), turn=0) if self.rules.epoch == "each_once" else phase.next_lap()
+        return replace(phase.next_lap(), turn=0) if stretch.epoch == "each_once" else phase.next_lap()
 
     def phase_at(self, phase: Phase, slot: int) -> Phase:
         """The phase that holds `slot`, walking on from `phase`."""
@@ -198,21 +213,20 @@ class Timeline:
             phase = self.following(phase)
         return phase
 
-    def end_of_lap(self, phase: Phase, lap: int) -> int:
+    def _end_of_lap(self, phase: Phase, lap: int) -> int:
+        """The first slot after a lap; LAST_SLOT if it waits for a source that is too rare ever to run out."""
         while phase.lap <= lap:
+            if self.stretch(phase).end == LAST_SLOT:
+                return LAST_SLOT
             phase = self.following(phase)
         return phase.start
 
     def _following(self, phase: Phase) -> Phase:
         stretch = self.stretch(phase)
-        after = stretch.phase_from(stretch.end)
         # The old weights judge the lap first: a schedule entry at an epoch's edge must not prolong that epoch.
-        if self.rules.epoch != "each_once" and stretch.lap_is_over(stretch.end):
-            after = after.next_lap()
-        after = self.settled(after)
-        if weighting := self._scheduled(phase.position, after.position):
-            after = self.settled(replace(after, weighting=weighting, turn=0))
-        return after
+        after = self.settled(stretch.phase_from(stretch.end))
+        weighting = self._scheduled(phase.position, after.position)
+        return self.settled(after.weighted(weighting)) if weighting else after
 
     def _scheduled(self, after: int, up_to: int) -> Weighting | None:
         return next((weighting for at, weighting in reversed(self.rules.schedule) if after < at <= up_to), None)

@@ -52,6 +52,13 @@ class SourceOrder(ABC):
             yield number, blocks + self._first_block
 
     @abstractmethod
+    def draw_of(self, number: int, address: int) -> int:
+        """The draw at which a sample comes in pass `number`."""
+
+    def _search(self, address: int, first: int, last: int) -> int:
+        return first + int(np.flatnonzero(self.addresses(first, last) == address)[0])
+
+    @abstractmethod
     def _run_around(self, draw: int) -> tuple[int, Ints]:
         """A run of addresses that includes that of `draw`, and the draw with which it starts."""
 
@@ -70,6 +77,9 @@ class _InOrder(SourceOrder):
         super().__init__(source_key, block_sizes, first_block)
         self._starts = np.cumsum(block_sizes) - block_sizes
 
+    def draw_of(self, number: int, address: int) -> int:
+        return number * self.size + int(self._starts[(address >> ROW_BITS) - self._first_block]) + (address & ROW_MASK)
+
     def _run_around(self, draw: int) -> tuple[int, Ints]:
         start = draw - draw % _PAGE
         return start, self._address_of(np.arange(start, start + _PAGE, dtype=np.int64) % self.size)
@@ -86,6 +96,13 @@ class _InOrder(SourceOrder):
 
 class _Perfect(_InOrder):
     """A source that fits its window: each pass is one permutation of all its samples."""
+
+    def draw_of(self, number: int, address: int) -> int:
+        start = number * self.size
+        if self.size <= SORT_LIMIT:
+            return self._search(address, start, start + self.size)
+        sample = np.array([super().draw_of(0, address)], np.int64)
+        return start + int(feistel(hash_one(self._key, number), self.size, sample, inverse=True)[0])
 
     def _run_around(self, draw: int) -> tuple[int, Ints]:
         number, offset = divmod(draw, self.size)
@@ -117,6 +134,13 @@ class _Sliding(SourceOrder):
         self._ticks = np.r_[0, self._stripes : self._cohorts + 1, self._cohorts + self._stripes]  # edges of the rounds
         self._pass = lru_cache(2)(self._lay_out_pass)
         self._cohort = lru_cache(self._stripes + 2)(self._permute_cohort)
+
+    def draw_of(self, number: int, address: int) -> int:
+        blocks, starts = self._pass(number)
+        cohort = int(np.flatnonzero(blocks == (address >> ROW_BITS) - self._first_block)[0]) // self._cohort_blocks
+        first, last = np.searchsorted(self._ticks, [cohort, cohort + self._stripes - 1], side="right")
+        edges = number * self.size + np.append(starts, self.size)
+        return self._search(address, int(edges[first - 1]), int(edges[last]))
 
     def _run_around(self, draw: int) -> tuple[int, Ints]:
         number, offset = divmod(draw, self.size)

@@ -1,0 +1,111 @@
+"""Runs the real recipe parser, Navigator and SpanCutter with no files and no sockets, so that checks can be dense."""
+
+import hashlib
+from types import SimpleNamespace
+
+import numpy as np
+
+from riffle import _checkpoint
+from riffle_server.catalog.catalog import Found
+from riffle_server.engine.contents import Contents
+from riffle_server.engine.course import Geometry
+from riffle_server.engine.navigator import Navigator
+from riffle_server.engine.saved import read_checkpoint
+from riffle_server.engine.spans import Seat, SpanCutter
+from riffle_server.order.constants import BLOCK_BYTES
+from riffle_server.order.window import ROW_BITS, ROW_MASK
+from riffle_server.recipe.parse import parse_recipe
+from tests.promises import reference
+from tests.promises.checkers import Loop, Received, Sample
+from tests.promises.shapes import Job
+
+
+def source(name, *blocks, window=None, tokens=1, **keys):
+    """A recipe's entry. Its path spells out the samples in each block, and the tokens in a sample."""
+    shuffle = {} if window is None else {"shuffle": window > 0 and {"window": f"{window}MiB"}}
+    return {"name": name, "path": f"/{tokens}/{'-'.join(map(str, blocks))}", **shuffle, **keys}
+
+
+def random_sources(rng, count=None):
+    pairs = []
+    for name in "abcdef"[: count or rng.randint(1, 5)]:
+        blocks = [rng.randint(1, 12) for _ in range(rng.choice([1, 1, 2, 5]))]
+        window = rng.choice([None, None, 0, 1, 2, 3])
+        pairs.append((source(name, *blocks, window=window), reference.Source(name, blocks, window)))
+    return pairs
+
+
+def navigator(recipe, evaluation=False):
+    parsed = parse_recipe(recipe, "/", "mix")
+    snapshots = tuple(_snapshot(each.paths[None][0]) for each in parsed.sources)
+    return Navigator(Contents(parsed, "train", Found(parsed.sources, snapshots, ()), evaluation))
+
+
+def _snapshot(path):
+    _, tokens, blocks = path.split("/")
+    sizes = np.array([int(size) for size in blocks.split("-") if int(size)], np.int64)
+    return SimpleNamespace(
+        block_samples=sizes,
+        samples=int(sizes.sum()),
+        real_tokens=int(sizes.sum()) * int(tokens),
+        size=len(sizes) * BLOCK_BYTES,
+        shard_count=len(sizes),
+        fingerprint=hashlib.sha256(path.encode()).digest()[:12],
+        is_token_files=False,
+        token_column=None,
+    )
+
+
+def geometry(job):
+    by_source = job.batch_size if isinstance(job.batch_size, dict) else {}
+    return Geometry(
+        job.world_size, 1 if by_source else job.batch_size, job.last == "drop", job.single_source, by_source
+    )
+
+
+def place(navigator, job=None, checkpoint=None):
+    if checkpoint is None:
+        return navigator.start(geometry(job or Job()))
+    return navigator.resume(geometry(job or Job()), read_checkpoint(_checkpoint.decode(checkpoint)))
+
+
+def checkpoint_of(standing):
+    return _checkpoint.encode(standing.course.checkpoint(standing.mark, standing.anchor))
+
+
+def run(standing, job, steps, span_steps=4, ranks=None):
+    """For each rank, a loop with the next `steps` batches of all its workers."""
+    loops = [Loop(rank, job.world_size) for rank in ranks or range(job.world_size)]
+    for loop in loops:
+        for worker in range(job.workers):
+            seat = Seat(loop.rank, job.world_size, worker, job.workers, job.last == "pad")
+            loop.batches += _consume(standing, seat, standing.mark.step + steps, span_steps)
+        loop.batches.sort(key=lambda batch: batch.step)
+    return loops
+
+
+def _consume(standing, seat, end, span_steps):
+    course = standing.course
+    cutter = SpanCutter(course, standing.mark, seat, seat.worker, span_steps)
+    while cutter.mark.step < end:
+        span = cutter.next()
+        template = course.checkpoint(span.after, standing.anchor)
+        tables = [iter(_named(course, samples)) for samples in span.tables]
+        for number, (position, own, rows, after) in enumerate(zip(*(c.tolist() for c in span.steps[:4]), strict=True)):
+            step = span.before.step + number * seat.workers
+            table = tables[span.steps.tables[number] if len(span.steps.tables) else 0]
+            got = [Sample(position + row if row < own else after - 1, *next(table)) for row in range(rows)]
+            message = template if span.ends_epoch else _checkpoint.at_step(template, step + 1, after)
+            if step < end:
+                yield Received(step, span.before.epoch, got[:own], got[own:], _checkpoint.encode(message))
+        if span.ends_epoch and course.contents.evaluation:
+            return
+
+
+def _named(course, samples):
+    contents = course.contents
+    for member, address in zip(samples.sources.tolist(), samples.addresses.tolist(), strict=True):
+        number, block = contents.locate(address >> ROW_BITS)
+        assert number == course.source_numbers[member]
+        blocks = contents.snapshots[number].block_samples.tolist()
+        yield contents.sources[number].name, sum(blocks[:block]) + (address & ROW_MASK)
