@@ -103,9 +103,10 @@ class BlockCache:
             chunks.append(batch)
             memory += batch.get_total_buffer_size()
             if memory > self.limit:
+                name = shelf.contents.sources[shelf.locate(key)[0]].name
                 raise Unavailable(
-                    f'a block of source "{shelf.contents.sources[shelf.locate(key)[0]].name}" fits neither in memory nor '
-                    f"in the cache folder {self.disk.folder}. Free some disk there, or raise --memory or --disk."
+                    f'a block of source "{name}" fits neither in memory nor in the cache folder {self.disk.folder}. '
+                    "Free some disk there, or raise --memory or --disk."
                 )
         return chunks, memory
 
