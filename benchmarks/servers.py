@@ -46,11 +46,11 @@ class Reads(NamedTuple):
 class Server:
     address: str
     program: Program
-    metrics_address: str | None
+    metrics_url: str | None
 
     def reads(self) -> Reads:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://{self.metrics_address}/metrics", timeout=60) as page:
+        with direct.open(f"{self.metrics_url}/metrics", timeout=60) as page:
             families = text_string_to_metric_families(page.read().decode())
         values = {sample.name: sample.value for family in families for sample in family.samples}
         return Reads(*(values[f"riffle_storage_{name}_total"] for name in _READ_METRICS))
