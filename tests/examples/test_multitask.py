@@ -92,6 +92,13 @@ def test_tallies_add_up_to_the_same_on_any_number_of_ranks(tasks, ranks):
     assert sum(tallies, Counter()) == {("long", True): 24, ("long", False): 46, ("short", True): 1}
 
 
+def test_the_scores_count_each_sample_once(tasks):
+    output = run(EXAMPLES / "evaluate_tasks.py", tasks)
+
+    assert scores(output) == {"long": (34.29, 70), "short": (100, 1), "all samples": (35.21, 71)}
+
+
+@pytest.mark.slow
 def test_two_torch_ranks_print_the_scores_of_one(tasks):
     pytest.importorskip("torch")
     env = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -105,4 +112,3 @@ def test_two_torch_ranks_print_the_scores_of_one(tasks):
             rank.kill()
 
     assert outputs == [run(*command[1:]), ""]
-    assert scores(outputs[0]) == {"long": (34.29, 70), "short": (100, 1), "all samples": (35.21, 71)}

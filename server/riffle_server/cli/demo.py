@@ -142,9 +142,7 @@ def _workplace() -> Iterator[tuple[Path, Processes]]:
         try:
             yield Path(folder), processes
         finally:
-            interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)  # a second Ctrl-C must not stop this
             processes.kill_all()
-            signal.signal(signal.SIGINT, interrupt)
 
 
 def _absolute(path: str) -> str:

@@ -1,1 +1,1 @@
-"""The parts of `riffle demo`: its corpus, its processes, and the program that each rank runs."""
+"""The parts of `riffle demo`: its corpus, its processes, and the programs that those run."""

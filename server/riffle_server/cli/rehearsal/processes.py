@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -34,14 +35,13 @@ class Processes:
         """Starts a server, and returns its address."""
         flags = {"state": resources.state, "cache": resources.cache, "memory": f"{resources.memory}B"}
         flags |= {"disk": f"{resources.disk}B", "listen": "127.0.0.1:0"}
-        main = "from riffle_server.cli.main import main; main()"
-        server = self._start("-c", main, "serve", str(recipe), *(f"--{name}={value}" for name, value in flags.items()))
+        server = self._start("server", "serve", str(recipe), *(f"--{name}={value}" for name, value in flags.items()))
         return self._line_from(server).removeprefix("listening on ").strip()
 
     def train(self, ranks: int, samples: int, **stream_arguments: Any) -> Run:
         """Starts ranks, and keeps them in step, as an all-reduce would, until they have had that many samples."""
         arguments = (json.dumps(stream_arguments | {"rank": rank, "world_size": ranks}) for rank in range(ranks))
-        job = [self._start("-m", "riffle_server.cli.rehearsal.rank", each) for each in arguments]
+        job = [self._start("rank", each) for each in arguments]
         received: list[Sample] = []
         steps, checkpoint = 0, ""
         while len(received) < samples:
@@ -51,11 +51,12 @@ class Processes:
         return Run(received, steps, checkpoint)
 
     def kill_all(self) -> None:
-        for process in self._running:
-            process.kill()
-        while self._running:
-            with contextlib.suppress(BrokenPipeError), self._running.popitem()[0]:
-                pass  # leaving closes its pipes and waits for it
+        with _uninterrupted():
+            for process in self._running:
+                process.kill()
+            while self._running:
+                with contextlib.suppress(BrokenPipeError), self._running.popitem()[0]:
+                    pass  # leaving closes its pipes and waits for it
 
     def _step(self, job: list[subprocess.Popen[str]]) -> Iterator[dict[str, Any]]:
         for rank in job:
@@ -66,11 +67,11 @@ class Processes:
                 print(file=_pipe(rank.stdin), flush=True)
             yield report
 
-    def _start(self, *arguments: str) -> subprocess.Popen[str]:
+    def _start(self, program: str, *arguments: str) -> subprocess.Popen[str]:
         log = self._folder / f"{len(self._running)}.log"
-        with log.open("wb") as errors:
+        with log.open("wb") as errors, _uninterrupted():
             process = subprocess.Popen(
-                [sys.executable, *arguments],
+                [sys.executable, "-m", f"{__package__}.{program}", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
@@ -78,7 +79,7 @@ class Processes:
                 cwd=self._folder,
                 env={name: value for name, value in os.environ.items() if not name.startswith("RIFFLE_")},
             )
-        self._running[process] = log
+            self._running[process] = log
         return process
 
     def _line_from(self, process: subprocess.Popen[str]) -> str:
@@ -87,6 +88,19 @@ class Processes:
             status, log = process.wait(), self._running[process].read_text(errors="replace")
             raise riffle.RiffleError(f"a process of the demo ended early, with status {status}.\n{log[-2000:]}".strip())
         return line
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back until the end, so that no process is left half started or half ended."""
+    held: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            signal.raise_signal(signal.SIGINT)
 
 
 def _pipe(pipe: IO[str] | None) -> IO[str]:
