@@ -83,7 +83,7 @@ class Dataset:
     def __getitem__(self, index: Any) -> Sample | list[Sample]:
         if isinstance(index, slice):
             return self.__getitems__(range(self._length)[index])
-        if isinstance(index, Iterable) and not isinstance(index, str | bytes) and getattr(index, "ndim", 1):
+        if isinstance(index, Iterable) and not isinstance(index, str | bytes) and getattr(index, "ndim", 1) > 0:
             return self.__getitems__(index)
         return self.__getitems__([index])[0]
 

@@ -18,6 +18,7 @@ from riffle_server.engine.course import Geometry, Standing
 from riffle_server.engine.engine import Engine
 from riffle_server.engine.feed import Feed, Table, mean_sample_bytes
 from riffle_server.engine.navigator import Navigator
+from riffle_server.engine.payload import PayloadReader
 from riffle_server.engine.spans import Seat, Span
 from riffle_server.service.recipes import recipe_at
 from riffle_server.service.state import Resources
@@ -65,7 +66,10 @@ async def _print_samples(engine: Engine, standing: Standing, left: float) -> Non
 def _as_received(span: Span, tables: list[Table]) -> tuple[pa.RecordBatch, bool]:
     """The span's samples as a client would have them, and whether they end the epoch."""
     (table,) = tables
-    received = ReceivedTable.from_part(b"".join(table.payload or ()), table.sources)
+    payload = PayloadReader(table.payload or ())
+    data = bytearray(payload.left)
+    payload.read_into(memoryview(data))
+    received = ReceivedTable.from_part(bytes(data), table.sources)
     return received.columns.arrow(0, len(table.sources)), span.ends_epoch
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -42,6 +43,13 @@ def test_packed_samples_are_those_of_the_stream(tmp_path, private_server):
     recipe = write_recipe(tmp_path / "mix.yaml", {"sources": [path], "pack": {"length": 16, "shift": True}})
 
     assert json_lines("peek", recipe, "--all") == one_epoch(recipe)
+
+
+def test_rows_that_are_read_in_place_come_whole(tmp_path):
+    rows = np.arange(2 * 70_000).reshape(2, -1)
+    np.save(tmp_path / "wide.npy", rows)
+
+    assert [[*row.values()] for row in json_lines("peek", tmp_path, "--in-order")] == rows[:, None].tolist()
 
 
 def test_all_of_an_endless_recipe_is_every_sample_once(tmp_path):
