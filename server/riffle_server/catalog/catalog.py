@@ -96,7 +96,8 @@ class Catalog:
         # `expect` describes the files as they are now. A run that began on fewer has its fingerprint instead.
         if selection.is_train_files and snapshot.shard_count == len(selection.shards):
             self._scanner.check_expected(snapshot, progress)
-        return self._remember(snapshot)
+        self.remember(snapshot)
+        return snapshot
 
     def _pinned(self, recipe: Recipe, selection: Selection, pin: Pin, progress: Progress) -> Snapshot:
         source, stored = selection.source, self._stored(pin.fingerprint)
@@ -138,7 +139,8 @@ class Catalog:
                 snapshot = self._in_use[key] = self._scanner.snapshot(recipe, selection, progress)
         return snapshot
 
-    def _remember(self, snapshot: Snapshot) -> Snapshot:
+    def remember(self, snapshot: Snapshot) -> None:
+        """Keeps the list of its shards in the state store, or marks that as still in use."""
         key = (SNAPSHOTS, snapshot.fingerprint.hex())
         if self._stored(snapshot.fingerprint) is None:
             # Not synced: a commit does that for the snapshots it needs, and without one a resume tries by count.
@@ -146,7 +148,8 @@ class Catalog:
             self.store.put(key, json.dumps(record).encode(), durable=False)
         else:
             self.store.touch(key)
-        return snapshot
+
+    _remember = remember
 
     def _stored(self, fingerprint: bytes) -> ShardFacts | None:
         try:

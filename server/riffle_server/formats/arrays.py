@@ -148,9 +148,14 @@ def rows_of(data: pa.Buffer | bytes, dtype: np.dtype[Any], rows: int, shape: Seq
     return np.ndarray((rows, *shape), dtype, data)
 
 
+def is_plain_number(dtype: np.dtype[Any]) -> bool:
+    """Whether Arrow holds such values as the bytes that are stored."""
+    return dtype.kind in "iuf" and dtype.isnative
+
+
 def is_viewable(dtype: np.dtype[Any], offset: int) -> bool:
     """Whether `to_arrow` copies nothing of values that lie end to end from `offset` of a mapped file."""
-    return dtype.kind in "iuf" and dtype.isnative and offset % dtype.alignment == 0
+    return is_plain_number(dtype) and offset % dtype.alignment == 0
 
 
 def cut_rows(rows: int, row_bytes: int, file_size: int, step: int = 1) -> list[Piece]:

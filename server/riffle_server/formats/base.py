@@ -91,6 +91,13 @@ class Format(ABC):
         """Paths, by role, of other files that may belong to the shard at `path`. They are not shards themselves."""
         return {}
 
+    def row_offsets(self, scan: Scan) -> Mapping[str, int]:
+        """Where row 0 starts, for each column whose rows lie end to end in the file as the numbers that `read` gives.
+
+        Large rows of such columns can go from file to wire without being decoded.
+        """
+        return {}
+
     @abstractmethod
     def scan(self, shard: Shard) -> Scan:
         """Finds the schema, and cuts the shard into pieces of about BLOCK_BYTES where it can be entered."""

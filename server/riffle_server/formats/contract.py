@@ -53,6 +53,7 @@ def check_format(format: Format, path: str | os.PathLike[str], expected_rows: It
     parts = [_read(format, shard, scan, piece, scan.schema.names) for piece in pieces]
     _check_rows([row for part in parts for row in part], list(expected_rows))
 
+    _check_row_offsets(format, shard, scan, [row for part in parts for row in part])
     _check_cached(format, copy, scan, pieces, parts)
     for name in scan.schema.names:
         for piece, part in zip(pieces[:2], parts, strict=False):
@@ -131,6 +132,19 @@ def _check_rows(rows: Sequence[Row], expected: Sequence[Row]) -> None:
     for number, (row, wanted) in enumerate(zip(rows, expected, strict=True)):
         if not _same(row, wanted):
             raise BrokenContract(f"row {number} is {str(row)[:300]} instead of {str(wanted)[:300]}")
+
+
+def _check_row_offsets(format: Format, shard: Shard, scan: Scan, rows: Sequence[Row]) -> None:
+    for name, offset in format.row_offsets(scan).items() if rows else ():
+        kind, shape = scan.schema.field(name).type, [len(rows)]
+        while pa.types.is_fixed_size_list(kind):
+            kind, shape = kind.value_type, [*shape, kind.list_size]
+        rule = f"`row_offsets` must name only columns that lie there as plain numbers, and {name!r} does not"
+        _require(pa.types.is_integer(kind) or pa.types.is_floating(kind), rule)
+        stop = offset + math.prod(shape) * kind.byte_width
+        _require(0 <= offset <= stop <= shard.file.size, rule)
+        stored = np.ndarray(shape, kind.to_pandas_dtype(), shard.file.read(offset, stop))
+        _require(_same([row[name] for row in rows], stored), rule)
 
 
 def _same(value: Any, expected: Any) -> bool:

@@ -20,6 +20,7 @@ from riffle_server.formats.arrays import (
     batch_rows,
     cut_rows,
     dtype_from_json,
+    is_plain_number,
     is_viewable,
     rows_of,
     spans,
@@ -65,6 +66,14 @@ class Hdf5(Format):
         rows = pieces[-1].stop if pieces else 0
         details = {"rows": rows, "layouts": {name: it.layout for name, it in datasets.items()}}
         return Scan.of(schema, pieces, details, mappable=_is_mappable(list(datasets.values())))
+
+    def row_offsets(self, scan: Scan) -> Mapping[str, int]:
+        layouts = scan.details["layouts"].items()
+        return {
+            name: it["offset"]
+            for name, it in layouts
+            if "offset" in it and is_plain_number(dtype_from_json(it["dtype"]))
+        }
 
     def read(self, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         schema, layouts = scan.schema, scan.details["layouts"]

@@ -23,6 +23,7 @@ from riffle_server.formats.arrays import (
     cut_rows,
     dtype_from_json,
     dtype_to_json,
+    is_plain_number,
     is_viewable,
     rows_of,
     spans,
@@ -61,8 +62,13 @@ class _Stored(NamedTuple):
         return math.prod(self.shape[1:]) * self.item_bytes
 
     @property
+    def is_plain(self) -> bool:
+        """Whether the file holds its rows end to end, as Arrow would."""
+        return not self.deflated_member and not self.fortran and is_plain_number(dtype_from_json(self.dtype))
+
+    @property
     def is_mappable(self) -> bool:
-        return not self.deflated_member and not self.fortran and is_viewable(dtype_from_json(self.dtype), self.offset)
+        return self.is_plain and is_viewable(dtype_from_json(self.dtype), self.offset)
 
 
 class Npy(Format):
@@ -89,6 +95,10 @@ class Npy(Format):
             schema = pa.schema(list(kind) if has_fields else [(self._column, kind)])
             details = {"array": list(stored), "has_fields": has_fields}
             return Scan.of(schema, _cut([stored], file), details, mappable=stored.is_mappable)
+
+    def row_offsets(self, scan: Scan) -> Mapping[str, int]:
+        stored = _Stored(*scan.details["array"])
+        return {self._column: stored.offset} if stored.is_plain else {}
 
     def read(self, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         schema, has_fields = pa.schema([scan.schema.field(name) for name in columns]), scan.details["has_fields"]
@@ -119,6 +129,10 @@ class Npz(Format):
             pieces = _cut(list(chosen.values()), file) if chosen else []
         details = {name: list(stored) for name, stored in chosen.items()}
         return Scan.of(pa.schema(fields), pieces, details, mappable=all(it.is_mappable for it in chosen.values()))
+
+    def row_offsets(self, scan: Scan) -> Mapping[str, int]:
+        arrays = {name: _Stored(*stored) for name, stored in scan.details.items()}
+        return {name: stored.offset for name, stored in arrays.items() if stored.is_plain}
 
     def read(self, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         schema = pa.schema([scan.schema.field(name) for name in columns])

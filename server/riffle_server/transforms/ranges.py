@@ -26,7 +26,8 @@ def copy_ranges(addresses: Ints, lengths: Ints | int) -> pa.Buffer:
     starts = np.subtract(addresses, _BASE, out=offsets[1:-1:2])
     np.add(starts, lengths, out=offsets[2:-1:2])
     # `take` reserves room by the mean length of all values, which it works out from the first and last offsets.
-    offsets[0], offsets[-1] = 0, (total // count + 1) * (2 * count + 1)
+    # With any more room than it needs, it would copy the result again to shrink it.
+    offsets[0], offsets[-1] = 0, -(-total * (2 * count + 1) // count) + 1
     values = pa.Array.from_buffers(_BYTES, 2 * count + 1, [None, pa.py_buffer(offsets), _MEMORY], null_count=0)
     odd = pa.Array.from_buffers(pa.int64(), count, [None, pa.py_buffer(np.arange(1, 2 * count, 2, dtype=np.int64))])
     return values.take(odd).buffers()[2]

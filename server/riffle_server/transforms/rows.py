@@ -75,6 +75,11 @@ class RowSteps:
         needed = set(self._where_columns()).union(*map(self.made_from, outputs))
         return pa.schema(field for field in self._stored if field.name in needed)
 
+    def stored_name(self, output: str) -> str | None:
+        """The stored column that `output` is, if no template or tokenizer makes it."""
+        name = self._old_names[output]
+        return None if name in self._templates or output == self.tokenized_column else name
+
     def made_from(self, output: str) -> tuple[str, ...]:
         """The stored columns whose values go into `output`."""
         name = self._origin(output)
