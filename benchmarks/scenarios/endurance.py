@@ -1,4 +1,4 @@
-"""A thousand consumers on a small memory budget, for twenty minutes. It takes no rate, so the machine may be busy."""
+"""A thousand consumers on a small memory budget, for twenty minutes. It takes no rate, and needs about one core."""
 
 import asyncio
 import math
@@ -84,8 +84,9 @@ def endurance(run: Run) -> Iterator[Figure]:
         return mean(usage.memory for usage in history if before - SECONDS / 20 < usage.time < before) / 2**20
 
     name, passes = f"{CONSUMERS:,} consumers, a tenth stalled", steps * CONSUMERS * BATCH_SIZE / ROWS
-    detail = f"--memory 1GiB; {passes:.1f} passes over 4.8 GiB in {SECONDS / 60:g} minutes"
-    yield Figure(f"{name}: server memory, GiB", peak_gibibytes(history), "at most", 1.5, detail)
+    detail = f"{steps} steps; a machine that is too busy takes fewer, and then the figures below prove less"
+    yield Figure(f"{name}: passes over 4.8 GiB", passes, "at least", 2, detail)
+    yield Figure(f"{name}: server memory, GiB", peak_gibibytes(history), "at most", 1.5, "--memory 1GiB")
     early, late = mean_mebibytes(end - SECONDS * 3 / 4), mean_mebibytes(end)
     detail = f"means of {early:,.0f} and {late:,.0f} MiB in those minutes"
     yield Figure(f"{name}: growth from minute 5 to minute 20, %", 100 * (late / early - 1), "under", 5, detail)
