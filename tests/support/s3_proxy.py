@@ -13,7 +13,7 @@ import socket
 import struct
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 FAULTS = ("throttle", "delay", "reset", "cut")
@@ -27,12 +27,15 @@ class S3Proxy:
         self.rates = rates  # each fault's share of requests; together at most 1
         self.delay_seconds = delay_seconds
         self.expired_keys = set()
+        self.throttled_names = set()  # objects whose every request is refused
+        self.on_write = lambda path, is_stored: True  # called before and after each PUT; False drops the request
         self.requests = 0
         self.bytes_sent = 0  # of bodies that came from the server
         self.faults = Counter()
         self.upstream = s3.endpoint.removeprefix("http://")
         self._random = random.Random(seed)
         self._lock = threading.Lock()
+        self._planned = deque()
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.proxy = self
         if tls:  # a server's SSLContext
@@ -51,13 +54,25 @@ class S3Proxy:
         self._server.shutdown()
         self._server.server_close()
 
-    def choose_fault(self, access_key):
+    def plan(self, fault):
+        """Gives one of the next GETs this fault, whatever the rates. The event is set when that has happened."""
+        assert fault in FAULTS, f"the faults are {FAULTS}"
+        happened = threading.Event()
+        self._planned.append((fault, happened))
+        return happened
+
+    def choose_fault(self, method, path, access_key):
         with self._lock:
             self.requests += 1
             rates = [self.rates.get(name, 0) for name in FAULTS]
             [fault] = self._random.choices([*FAULTS, None], [*rates, max(0, 1 - sum(rates))])
             if access_key in self.expired_keys:
                 fault = "expired"
+            elif path.rpartition("/")[2] in self.throttled_names:
+                fault = "throttle"
+            elif method == "GET" and self._planned:
+                fault, happened = self._planned.popleft()
+                happened.set()
             if fault:
                 self.faults[fault] += 1
             return fault
@@ -84,18 +99,20 @@ class _Handler(BaseHTTPRequestHandler):
         proxy = self.server.proxy
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         credential = re.search(r"Credential=([^/]+)/", self.headers.get("Authorization", ""))
-        fault = "reset" if proxy.closed else proxy.choose_fault(credential and credential[1])
+        fault = "reset" if proxy.closed else proxy.choose_fault(self.command, self.path, credential and credential[1])
         if fault == "expired":
             return self.refuse(400, "ExpiredToken")
         if fault == "throttle":
             return self.refuse(503, "SlowDown")
-        if fault == "reset":
+        if fault == "reset" or (self.command == "PUT" and not proxy.on_write(self.path, False)):
             return self.reset()
         if fault == "delay":
             time.sleep(proxy.delay_seconds)
         self.upstream.request(self.command, self.path, body or None, dict(self.headers))
         response = self.upstream.getresponse()
         content = response.read()
+        if self.command == "PUT" and not proxy.on_write(self.path, True):
+            return self.reset()
         headers = {name.title(): value for name, value in response.getheaders()}
         headers.pop("Transfer-Encoding", None)
         if self.command != "HEAD":
