@@ -12,15 +12,14 @@ import click
 
 from riffle._progress import ScanBar
 from riffle.v1 import riffle_pb2 as pb
-from riffle_server.catalog.catalog import Catalog, Found, _splits_of
-from riffle_server.catalog.listing import list_shards
+from riffle_server.catalog.catalog import Catalog, Found
 from riffle_server.catalog.ray_runner import ray_runner
 from riffle_server.catalog.tasks import Progress
 from riffle_server.cli.options import with_resources
 from riffle_server.recipe.values import Recipe
 from riffle_server.service.recipes import recipe_at
 from riffle_server.service.state import Resources
-from riffle_server.storage.access import Storage, remote_protocol
+from riffle_server.storage.access import remote_protocol
 from riffle_server.storage.store import Store
 from riffle_server.storage.store_cache import StoreCache
 
@@ -66,7 +65,7 @@ def _catalog(resources: Resources, on_ray: bool) -> Iterator[Catalog]:
 
 def _index(catalog: Catalog, recipe: Recipe, splits: tuple[str, ...]) -> Iterator[_Indexed]:
     noted = set()
-    for split in dict.fromkeys(splits or _all_splits(recipe)):
+    for split in dict.fromkeys(splits or catalog.splits(recipe)):
         found = _find_with_bar(catalog, recipe, split)
         for note in found.notes:
             if note not in noted:
@@ -74,11 +73,6 @@ def _index(catalog: Catalog, recipe: Recipe, splits: tuple[str, ...]) -> Iterato
                 click.echo(note, err=True)
         for source, each in zip(found.sources, found.snapshots, strict=True):
             yield _Indexed(source.name, split, each.shard_count, each.rows, each.samples, each.fingerprint.hex())
-
-
-def _all_splits(recipe: Recipe) -> list[str]:
-    names = [name for each in recipe.sources for name in _splits_of(each, list_shards(each, Storage(each.storage)))]
-    return sorted(names, key=lambda name: name != "train")
 
 
 def _find_with_bar(catalog: Catalog, recipe: Recipe, split: str) -> Found:
