@@ -7,16 +7,20 @@ the worker's next batch, and the first to each worker carries the stream. So wor
 from __future__ import annotations
 
 import itertools
+import os
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.utils.data
 
 from riffle._batch import Batch
+from riffle._connection import _hang_up_all
 from riffle._errors import RiffleError
+from riffle._fork import wait_for_grpc
 from riffle._stream import Stream
 from riffle._tensors import pinned
 
@@ -50,8 +54,8 @@ class Workers:
         self._results: Iterator[_Result | RiffleError] = iter(())
         self._place: object = None  # where the stream stands if the results continue it
 
-    def take(self, stream: Stream) -> tuple[Any, int]:
-        """Moves `stream` on by one batch. Returns what was made of it, and its number of valid samples."""
+    def take(self, stream: Stream) -> tuple[Any, np.ndarray]:
+        """Moves `stream` on by one batch. Returns what was made of it, and its `valid`."""
         stream._check_usable()
         if stream._place is not self._place:
             self._requests.stream = pickle.dumps(stream)
@@ -63,7 +67,7 @@ class Workers:
             raise result
         if not stream._catch_up(result.progress):
             self._place = stream._place
-        return result.item, result.valid_samples
+        return result.item, result.valid
 
     def stop(self) -> None:
         results: Any = self._loader._iterator
@@ -90,7 +94,7 @@ def global_batch(stream: Stream) -> int:
 @dataclass(frozen=True, slots=True)
 class _Result:
     item: Any
-    valid_samples: int
+    valid: np.ndarray
     progress: tuple[bytes, int]
 
     def pin_memory(self) -> _Result:
@@ -125,8 +129,12 @@ class _Reader(torch.utils.data.Dataset[Any]):
         except RiffleError as error:
             return error  # if it were raised, PyTorch would bury its message in a traceback
         item = batch if self._transform is None else self._transform(batch)
-        return _Result(item, batch._part.samples, self._stream._progress())
+        return _Result(item, batch.valid, self._stream._progress())
 
 
 def _unchanged(result: Any) -> Any:
     return result
+
+
+os.register_at_fork(before=wait_for_grpc)  # the later of these runs first
+os.register_at_fork(before=_hang_up_all)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from riffle._extras import extra
 
 with extra("riffle.torch", "torch"):
@@ -49,7 +51,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 raise RecipeError(f"riffle.torch.DataLoader does not take `{name}`. {instead}")
         super().__init__(IterableDataset(stream, transform), batch_size=None, num_workers=num_workers, **torch_options)
         self._persistent: Workers | None = None
-        self._valid_samples = 0  # in the batch that was last handed over
+        self._valid = np.empty(0, bool)  # of the batch that was last handed over
 
     @property
     def stream(self) -> Stream:
@@ -85,7 +87,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             except BaseException:
                 stream._catch_up(before)  # the loop never received this batch
                 raise
-            self._valid_samples = batch._part.samples
+            self._valid = batch.valid
             yield item
 
     def _from_workers(self, epochs_ended: int) -> Iterator[Any]:
@@ -93,7 +95,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._persistent = workers if self.persistent_workers else None
         try:
             while stream._epochs_ended == epochs_ended:
-                item, self._valid_samples = workers.take(stream)
+                item, self._valid = workers.take(stream)
                 yield item
         except GeneratorExit:
             raise
