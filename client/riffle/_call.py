@@ -1,4 +1,7 @@
-"""One Read call to one replica. A thread receives its replies, so that data arrives while the loop trains."""
+"""One Read call to one replica. A thread receives its replies, so that data arrives while the loop trains.
+
+Another makes the call and ends it. The loop's thread never enters gRPC, where Ctrl-C can leave a channel deadlocked.
+"""
 
 from __future__ import annotations
 
@@ -37,12 +40,14 @@ class Call:
         self._shared: np.ndarray | None = None
         self._heard = 0  # counts replies, those that are only a part of a span included
         self._requests.put(pb.Request(open=request))
-        headers = metadata(server)
-        self._channel = open_channel(server, endpoint)
-        read: Any = self._channel.stream_stream("/riffle.v1.Riffle/Read", pb.Request.SerializeToString)
-        self._call = read(iter(self._requests.get, None), metadata=headers)
-        self._thread = threading.Thread(target=self._receive, name="riffle", daemon=True)
-        self._thread.start()
+        self._closing: queue.SimpleQueue[bool] = queue.SimpleQueue()  # whether politely
+        self._receiver = threading.Thread(target=self._receive, name="riffle", daemon=True)
+        self._keeper = threading.Thread(target=self._keep, name="riffle", daemon=True)
+        try:
+            self._keeper.start()
+        except BaseException:
+            self._closing.put(False)
+            raise
 
     def send(self, **request: Any) -> None:
         self._requests.put(pb.Request(**request))
@@ -77,14 +82,9 @@ class Call:
 
     def close(self, politely: bool = False) -> None:
         """`politely` waits a moment for the server to hear the last Ack and let the consumer go."""
-        self._requests.put(None)
-        own_thread = threading.current_thread() is self._thread  # the garbage collector may run anywhere
-        if politely and not own_thread:
-            self._thread.join(1.0)
-        self._call.cancel()
-        if not own_thread:
-            self._thread.join(1.0)
-        self._channel.close()
+        self._closing.put(politely)
+        if threading.current_thread() not in (self._keeper, self._receiver):  # the garbage collector may run anywhere
+            self._keeper.join(3.0)
 
     def _next(self) -> pb.Reply | Received:
         # Counted in short waits, so that time for which this process was paused is not held against the server.
@@ -100,6 +100,22 @@ class Call:
                 raise reply
             return reply
         raise Lost(f"it has been silent for {SILENCE_SECONDS:g} seconds")
+
+    def _keep(self) -> None:
+        try:
+            headers = metadata(self._server)
+            with open_channel(self._server, self.endpoint) as channel:
+                read: Any = channel.stream_stream("/riffle.v1.Riffle/Read", pb.Request.SerializeToString)
+                self._call = read(iter(self._requests.get, None), metadata=headers)
+                self._receiver.start()
+                politely = self._closing.get()
+                self._requests.put(None)
+                if politely:
+                    self._receiver.join(1.0)
+                self._call.cancel()
+                self._receiver.join(1.0)
+        except Exception as error:
+            self._replies.put(error)
 
     def _receive(self) -> None:
         try:

@@ -14,6 +14,10 @@ import pyarrow as pa
 VALUES_PER_ROW = b"riffle.values_per_row"
 VARIES = b"varies"
 
+_DTYPES = {
+    pa.from_numpy_dtype(dtype).id: dtype
+    for dtype in map(np.dtype, ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"))
+}
 _COPIED_BYTES = 1 << 20  # a smaller array is copied, so that keeping it does not keep the whole span
 
 
@@ -32,13 +36,18 @@ class PlainColumns:
         return self._table.slice(start, stop - start)
 
 
+def dtype_of(kind: pa.DataType) -> np.dtype[Any]:
+    """For numbers and booleans. Arrow's own method needs pandas in some versions."""
+    return _DTYPES[kind.id]
+
+
 def numbers_of(array: pa.Array) -> np.ndarray:
     """The values of an array of numbers or booleans, whatever lies under its nulls. Numbers are not copied."""
     if not len(array):
-        return np.empty(0, array.type.to_pandas_dtype())
+        return np.empty(0, dtype_of(array.type))
     if pa.types.is_boolean(array.type):
         return _bits(array.buffers()[1], array)
-    dtype = np.dtype(array.type.to_pandas_dtype())
+    dtype = dtype_of(array.type)
     return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
 
 
