@@ -1,7 +1,7 @@
 """The worker processes of riffle.torch.DataLoader.
 
-PyTorch deals a sampler's indices to its workers in turn and returns the results in order. Here an index is a request for
-the worker's next batch, and the first to each worker carries the stream. So workers that live on can be sent to any place.
+PyTorch deals a sampler's indices to its workers in turn and returns the results in order. Here an index asks for the
+worker's next batch, and the first to each worker carries the stream. So workers that live on can be sent to any place.
 """
 
 from __future__ import annotations

@@ -1,0 +1,189 @@
+"""Lightning: a data module whose place is saved in the Trainer's checkpoints."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from riffle._extras import extra
+
+with extra("riffle.lightning", "lightning"):
+    import torch
+    from lightning.pytorch import LightningDataModule
+
+from riffle._batch import Batch
+from riffle._errors import CheckpointError, RecipeError, RiffleError
+from riffle._feed import Feed
+from riffle._recipe import RecipeArgument
+from riffle._stream import Stream
+from riffle._workers import Transform
+from riffle.torch import DataLoader
+
+__all__ = ["DataModule"]
+
+_STREAM_OPTIONS = inspect.signature(Stream).parameters.keys()
+_TRAINING_OPTIONS = {"split", "resume", "job", "last"}
+
+
+class DataModule(LightningDataModule):
+    """Trains on `recipe`, and evaluates on its splits `validation` and `test`.
+
+    `options` are those of riffle.Stream and riffle.torch.DataLoader. The streams are opened once the Trainer has
+    started its processes, with its ranks.
+    """
+
+    def __init__(
+        self,
+        recipe: RecipeArgument,
+        batch_size: int | Mapping[str, int],
+        transform: Transform | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if refused := options.keys() & {"rank", "world_size", "evaluation"}:
+            raise RecipeError(f"riffle.lightning.DataModule sets `{min(refused)}` itself. Leave it out.")
+        self._transform = transform or _tensors_and_valid
+        self._stream_options = {"recipe": recipe, "batch_size": batch_size}
+        self._stream_options |= {name: options.pop(name) for name in options.keys() & _STREAM_OPTIONS}
+        self._loader_options = options
+        self._feed: _TrainingFeed | None = None
+        self._evaluations: dict[str, DataLoader] = {}
+        self._loaded: dict[str, Any] = {}  # from the checkpoint that is being resumed
+        self._left_at: dict[str, Any] = {}  # by the last `fit`
+
+    @property
+    def stream(self) -> Stream:
+        """The training stream, for `reweight` and the like."""
+        if self._feed is None:
+            raise RiffleError("the training stream is open only while the Trainer fits. Use it from a hook.")
+        return self._feed.loader.stream
+
+    def train_dataloader(self) -> Any:
+        if self._feed is None:
+            state = self._starting_state()
+            options = self._stream_options | ({"resume": state["checkpoint"]} if state else {})
+            self._feed = _TrainingFeed(self._loader(options), self.trainer)
+            if state:
+                self._feed.resume(state)
+        return self._feed
+
+    def val_dataloader(self) -> Any:
+        return self.evaluation_loader("validation")
+
+    def test_dataloader(self) -> Any:
+        return self.evaluation_loader("test")
+
+    def evaluation_loader(self, split: str) -> Any:
+        """Every sample of a split once, in each loop."""
+        if split not in self._evaluations:
+            options = {name: value for name, value in self._stream_options.items() if name not in _TRAINING_OPTIONS}
+            self._evaluations[split] = self._loader(options | {"split": split, "evaluation": True})
+        return _Unwrapped(self._evaluations[split])
+
+    def state_dict(self) -> dict[str, Any]:
+        return (self._loaded or self._left_at) if self._feed is None else self._feed.state()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._close_feed()  # that of a `fit` that raised
+        self._loaded = state_dict
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+
+    def teardown(self, stage: str) -> None:
+        self._close_feed()
+        for loader in self._evaluations.values():
+            loader.stream.close()
+        self._evaluations, self._loaded = {}, {}
+
+    def _close_feed(self) -> None:
+        if self._feed is not None:
+            self._left_at = self._feed.state()
+            self._feed.loader.stream.close()
+            self._feed = None
+
+    def _starting_state(self) -> dict[str, Any]:
+        trainer = self.trainer
+        if self._loaded or trainer is None or not trainer.global_step:
+            return self._loaded
+        if trainer.ckpt_path is None:
+            return self._left_at and self._left_at | {"unlearnt": 0}
+        if self._stream_options.get("resume") is None:
+            raise CheckpointError(
+                f"{trainer.ckpt_path} was not saved with a data module called {type(self).__qualname__}, so it does "
+                "not say which samples were used. To go on from a place of your choice, pass `resume`."
+            )
+        return {}
+
+    def _loader(self, options: dict[str, Any]) -> DataLoader:
+        if self.trainer is not None:
+            ranks = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+            options = options | {"rank": ranks["rank"], "world_size": ranks["num_replicas"]}
+        return DataLoader(Stream(**options), self._transform, **self._loader_options)
+
+
+class _TrainingFeed(Feed):
+    """Its state is that of the last optimizer step, as a checkpoint has no gradients that were being accumulated."""
+
+    def __init__(self, loader: DataLoader, trainer: Any) -> None:
+        super().__init__(loader)
+        self._trainer = trainer
+        self._before_step: tuple[int, dict[str, Any]] | None = None  # a step's first batch, and the state before it
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._trainer is None:
+            return self.loader._loop()
+        # Lightning reads a loader with no length one batch ahead, to see its end coming. This one has none.
+        if (fetcher := self._trainer.fit_loop._data_fetcher) is not None:
+            fetcher.prefetch_batches = 0
+        return self._noting_steps(super().__iter__())
+
+    def state(self) -> dict[str, Any]:
+        if self._before_step is not None:
+            first, state = self._before_step
+            batches = self._progress.current
+            has_stepped = self._progress.is_last_batch or batches.processed % self._trainer.accumulate_grad_batches == 0
+            if batches.ready > batches.processed or not has_stepped:
+                return state | {"unlearnt": batches.processed - first}
+        return super().state()
+
+    def resume(self, state: Mapping[str, Any]) -> None:
+        super().resume(state)
+        if state.get("unlearnt") and self._trainer is not None and self._trainer.global_step == state["global_step"]:
+            self._progress.increment_by(-state["unlearnt"])
+
+    # Lightning warns of a loader that lacks these two. But it would not call the second for a checkpoint made between
+    # epochs, so the data module holds the state.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+    @property
+    def _progress(self) -> Any:
+        return self._trainer.fit_loop.epoch_loop.batch_progress
+
+    def _noting_steps(self, items: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            if (index := self._progress.current.ready) % self._trainer.accumulate_grad_batches == 0:
+                self._before_step = index, Feed.state(self) | {"global_step": self._trainer.global_step}
+            yield next(items)
+
+
+class _Unwrapped:
+    """Lightning rebuilds a DataLoader that it predicts with, and leaves other iterables alone."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._loader)
+
+
+def _tensors_and_valid(batch: Batch) -> dict[str, Any]:
+    return {"valid": torch.from_numpy(batch.valid), **batch.torch()}
