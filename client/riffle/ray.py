@@ -51,8 +51,7 @@ def serve(
             actors.append(template.options(name=f"{name}/{number}").remote(arguments, str(Path.cwd())))
         _wait_until_listening(ray, actors, timeout)
     except BaseException:
-        for actor in actors:
-            ray.kill(actor)
+        _kill(ray, actors, name)
         raise
     return f"ray:{name}@{ray.get_runtime_context().gcs_address}"
 
@@ -62,9 +61,17 @@ def stop(name: str = "riffle") -> int:
     name, _, cluster = name.removeprefix("ray:").partition("@")
     ray = join_cluster(cluster or None)
     actors = replica_actors(name)
-    for actor in actors.values():
-        ray.kill(actor)
+    _kill(ray, list(actors.values()), name)
     return len(actors)
+
+
+def _kill(ray: Any, actors: list[Any], name: str) -> None:
+    """Waits a little for Ray to free the name, so that it can be used again at once."""
+    for actor in actors:
+        ray.kill(actor)
+    deadline = time.monotonic() + 10
+    while actors and replica_actors(name) and time.monotonic() < deadline:
+        time.sleep(0.1)
 
 
 def _wait_until_listening(ray: Any, actors: list[Any], timeout: float) -> None:

@@ -5,7 +5,7 @@
 #
 # FOLDER must be shared by the nodes. It keeps the state store from one start of the job to the next.
 # COMMAND runs once for each task, and must resume from its own last checkpoint, as deploy/train.py does.
-# Set REPLICAS, REPLICA_CPUS, RIFFLE_MEMORY, RIFFLE_CACHE and RIFFLE_DISK to change the defaults.
+# Set REPLICAS, RIFFLE_MEMORY, RIFFLE_CACHE and RIFFLE_DISK to change the defaults.
 #SBATCH --job-name=train
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -30,9 +30,9 @@ export RIFFLE_CA=$tls/job.crt RIFFLE_CERT=$tls/job.crt RIFFLE_KEY=$tls/job.key
 openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 366 -subj "/CN=job-$SLURM_JOB_ID" \
     -addext "subjectAltName=$(printf 'DNS:%s\n' "${nodes[@]}" | joined)" -keyout "$RIFFLE_KEY" -out "$RIFFLE_CERT"
 
-# While a replica restarts, the others take over its share.
-srun --job-name=riffle --overlap --gres=none --nodelist="$(printf '%s\n' "${nodes[@]}" | joined)" \
-    --nodes=${#nodes[@]} --ntasks=${#nodes[@]} --ntasks-per-node=1 --cpus-per-task="${REPLICA_CPUS:-4}" \
+# Replicas share the CPUs and the memory of their nodes with the ranks. While one restarts, the others do its work.
+srun --job-name=riffle --overlap --whole --cpu-bind=none --gres=none \
+    --nodelist="$(printf '%s\n' "${nodes[@]}" | joined)" --nodes=${#nodes[@]} --ntasks=${#nodes[@]} --ntasks-per-node=1 \
     bash -c 'until "$@"; do sleep 5; done' replica \
     riffle serve "$recipe" --listen="0.0.0.0:$port" \
     --tls-cert="$RIFFLE_CERT" --tls-key="$RIFFLE_KEY" --client-ca="$RIFFLE_CA" &

@@ -18,3 +18,10 @@ if [ ! -e $policy ]; then
 fi
 apt-get update -q
 DEBIAN_FRONTEND=noninteractive apt-get install -q -y --no-install-recommends iproute2 munge slurm-wlm systemd
+
+# conda-forge's Prometheus has no promtool.
+if [ ! -x "$prefix/bin/promtool" ]; then
+    folder=$(mktemp -d)
+    (cd "$folder" && apt-get download prometheus && dpkg -x prometheus_*.deb . && cp usr/bin/promtool "$prefix/bin/")
+    rm -r "$folder"
+fi

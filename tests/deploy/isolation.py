@@ -29,7 +29,7 @@ def run(*command, **options):
     return done.stdout
 
 
-def wait_for(condition, what, seconds=180):
+def wait_for(condition, what, seconds=400):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"

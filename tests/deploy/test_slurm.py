@@ -3,6 +3,7 @@ import re
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from tests.deploy.isolation import ROOT, isolated, run, tool, wait_for
 from tests.deploy.stand_ins import DEPLOY, expected_model, name_hosts, write_numbers
 
-STEPS = 400
+STEPS = 300
 
 
 def start_slurm(folder):
@@ -65,14 +66,16 @@ def test_a_requeued_job_resumes_exactly(tmp_path):
     job = run("sbatch", "--parsable", "--ntasks=2", f"--output={log}", script, recipe, folder, *training).strip()
 
     def state():
+        time.sleep(1)  # spares the controller
         found = re.search(r"JobState=(\w+)", run("scontrol", "show", "job", job))[1]
-        assert found != "FAILED", log.read_text()
+        printed = log.read_text() if log.exists() else ""
+        assert found != "FAILED" and "srun: error: Unable" not in printed, printed
         return found
 
     wait_for(lambda: state() and len(list(folder.glob("rank-*.json"))) == 2, "both ranks' first checkpoints")
     run("scontrol", "requeue", job)
     wait_for(lambda: state() == "PENDING", "the job to be requeued")
-    wait_for(lambda: state() == "COMPLETED", "the job's second run", 400)
+    wait_for(lambda: state() == "COMPLETED", "the job's second run")
 
     starts = [int(step) for step in re.findall(r"starting at step (\d+)", log.read_text())]
     assert [0 < step < STEPS for step in starts] == [False, False, True, True]

@@ -8,6 +8,13 @@ import pytest
 
 from tests.deploy.isolation import run, tool
 
+_AGENTS = ("metrics_agent", "metrics_export", "runtime_env_agent", "dashboard_agent_listen")
+_PATIENT = {  # for a busy machine
+    "RAY_raylet_start_wait_time_s": "120",
+    "RAY_agent_register_timeout_ms": "300000",
+    "RAY_worker_register_timeout_seconds": "300",
+}
+
 
 @contextlib.contextmanager
 def ray_cluster(workers, cpus):
@@ -19,16 +26,21 @@ def ray_cluster(workers, cpus):
     for address in addresses:
         run(tool("ip"), "address", "add", f"{address}/32", "dev", "lo")
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as home:
-        os.environ.update(HOME=home, RAY_TMPDIR=home, RAY_USAGE_STATS_ENABLED="0", RAY_raylet_start_wait_time_s="120")
+        os.environ.update(_PATIENT, HOME=home, RAY_TMPDIR=home, RAY_USAGE_STATS_ENABLED="0")
         cluster = Cluster()
-        small = {"object_store_memory": 80 << 20, "include_dashboard": False, "num_gpus": 0}
-        cluster.add_node(num_cpus=0, node_ip_address=addresses[0], **small)
-        nodes = {
-            address: cluster.add_node(num_cpus=cpus, node_ip_address=address, **small) for address in addresses[1:]
-        }
+        _add_node(cluster, addresses[0], 0)
+        nodes = {address: _add_node(cluster, address, cpus) for address in addresses[1:]}
         os.environ["RAY_ADDRESS"] = cluster.address
         try:
             yield cluster, nodes
         finally:
             ray.shutdown()
             cluster.shutdown()
+
+
+def _add_node(cluster, address, cpus):
+    # A node gives up on agents that are slow to choose their ports, so they get fixed ones.
+    first = 7000 + 10 * len(cluster.list_all_nodes())
+    ports = {f"{name}_port": first + number for number, name in enumerate(_AGENTS)}
+    small = {"object_store_memory": 80 << 20, "include_dashboard": False, "num_gpus": 0}
+    return cluster.add_node(num_cpus=cpus, node_ip_address=address, **small, **ports)
