@@ -18,6 +18,7 @@ from riffle.v1 import riffle_pb2 as pb
 from riffle.v1.checkpoint_pb2 import Checkpoint
 from riffle_server.catalog.catalog import SNAPSHOTS, Catalog
 from riffle_server.catalog.snapshot import Snapshot
+from riffle_server.engine.saved import read_checkpoint
 from riffle_server.storage.store import DamagedRecord, Key, Store
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ class Commits:
         return await loop.run_in_executor(self._pool, read_commits, self._store, (COMMITS, scope, job))
 
     def _write(self, label: Key, text: str, request: pb.CommitRequest, snapshots: Mapping[bytes, Snapshot]) -> int:
+        read_checkpoint(request.checkpoint)
         at = request.time or time.time_ns()
         own = (*label, f"{at:020d}")
         record = {"version": _VERSION, "label": request.label, "time": at, "checkpoint": text}

@@ -13,7 +13,6 @@ from google.protobuf.message import Message
 
 from riffle import RiffleError
 from riffle.v1 import riffle_pb2 as pb
-from riffle_server.engine.saved import read_checkpoint
 from riffle_server.service.access import Grant, UnknownCaller, bearer_secret
 from riffle_server.service.read_call import ReadCall
 from riffle_server.service.recipes import Located
@@ -88,7 +87,6 @@ class Handlers:
     async def _commit(self, request: pb.CommitRequest, grant: Grant) -> pb.CommitReply:
         located = await self._locate_job(request.recipe, request.job, grant)
         check_name("label", request.label)
-        read_checkpoint(request.checkpoint)
         snapshots = self._state.opener.snapshots(located.scope)
         outdated_by = await self._state.commits.add(located.commit_scope, request, snapshots)
         return pb.CommitReply(outdated_by=outdated_by)

@@ -47,12 +47,14 @@ class JobRecords:
     async def write_changes(self) -> float:
         """Gives the processor time that it took."""
         async with self._round:
-            sightings = self._jobs.sightings()
+            # A stream that is opened only to ask for its commits must not wipe the places of the run before.
+            everyone = self._jobs.sightings().items()
+            sightings = {key: loops for key, seen in everyone if (loops := [each for each in seen if each.reading])}
             self._written = {key: made_from for key, made_from in self._written.items() if key in sightings}
             return sum(await asyncio.gather(*(self._update(key, seen) for key, seen in sightings.items())))
 
     async def _update(self, key: JobKey, seen: list[Consumer]) -> float:
-        cost, made_from = 0.0, hash(frozenset((each.seat, each.step, each.course, each.reading) for each in seen))
+        cost, made_from = 0.0, hash(frozenset((each.seat, each.step, each.course) for each in seen))
         if self._written.get(key) != made_from:
             try:
                 cost = await asyncio.get_running_loop().run_in_executor(self._pool, self._write, key, seen)

@@ -44,7 +44,7 @@ def _describe_split(key: JobKey, seen: list[Consumer], stored: pb.JobStatus | No
     last = max(seen, key=lambda each: (each.connected, each.reading, each.heard_at))
     run, contents = _run_of(last), last.course.contents
     job = pb.JobStatus(
-        recipe=sendable(key[0]),
+        recipe=key[0],
         job=key[1],
         split=contents.split,
         evaluation=contents.evaluation,

@@ -17,6 +17,7 @@ from riffle.v1 import riffle_pb2 as pb
 from riffle_server.recipe.parse import is_recipe_text, parse_recipe, parse_recipe_text, recipe_for_data
 from riffle_server.recipe.values import Recipe
 from riffle_server.service.requests import check_name
+from riffle_server.storage.secrets import redact_path
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,8 +96,12 @@ class ClientRecipes:
             return Located(scope, "/dict", lambda: parse_recipe(_from_json(reference.json), reference.path, "recipe"))
         if not reference.path:
             raise RecipeError("no recipe was given. Give a recipe file, a dict, or the path to data.")
-        scope = f"{recipe_name(Path(reference.path).name)}-{hashlib.sha256(reference.path.encode()).hexdigest()[:12]}"
-        return Located(scope, scope, lambda: recipe_at(reference.path, reference.text or None))
+        scope, commit_scope = _scope_of(reference.path), _scope_of(redact_path(reference.path))
+        return Located(scope, commit_scope, lambda: recipe_at(reference.path, reference.text or None))
+
+
+def _scope_of(path: str) -> str:
+    return f"{recipe_name(Path(redact_path(path)).name)}-{hashlib.sha256(path.encode()).hexdigest()[:12]}"
 
 
 def recipe_at(path: str, text: bytes | None = None) -> Recipe:

@@ -38,6 +38,7 @@ _OPTIONS = [
     # All ranks of a large job call at once. Past these numbers gRPC would cancel some of them.
     ("grpc.server.max_pending_requests", 1 << 16),
     ("grpc.server.max_pending_requests_hard_limit", 1 << 17),
+    ("grpc.server_max_unrequested_time_in_server", 300),
 ]
 
 
