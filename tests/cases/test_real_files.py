@@ -14,6 +14,7 @@ from tests.cases.streams import batches, in_order, recipe_of, rows
 from tests.support.array_files import read_mds_plainly
 
 REFUSED = ("encrypt_columns_and_footer.parquet.encrypted", "datapage_v1-corrupt-checksum.parquet")
+BEYOND_DATETIME = "nested_structs.rust.parquet"  # only Arrow can hold its timestamps
 
 
 def comparable(value):
@@ -29,11 +30,10 @@ def comparable(value):
 
 def check(recipe, expected):
     expected = comparable(expected)
-    assert comparable(in_order(recipe)) == expected, recipe
+    found = comparable(in_order(recipe))
+    assert found == expected, recipe
     shuffled = [row for batch in batches(recipe) for row in zip(*map(comparable, batch.values()), strict=True)]
-    assert sorted(map(repr, shuffled)) == sorted(repr(tuple(row.values())) for row in comparable(in_order(recipe))), (
-        recipe
-    )
+    assert sorted(map(repr, shuffled)) == sorted(repr(tuple(row.values())) for row in found), recipe
 
 
 def test_parquet_files_give_what_pyarrow_reads(shared_data):
@@ -43,9 +43,9 @@ def test_parquet_files_give_what_pyarrow_reads(shared_data):
         if path.name in REFUSED:
             with pytest.raises(riffle.DataError, match=re.escape(path.name)):
                 rows(recipe_of(path))
-        elif (table := pq.read_table(path)).num_rows > 2000:
+        elif (table := pq.read_table(path)).num_rows > 2000 or path.name == BEYOND_DATETIME:
             found = pa.Table.from_batches(batch.arrow for batch in batches(recipe_of(path), evaluation=True))
-            assert (found.column_names, found.columns) == (table.column_names, table.columns), path.name
+            assert found.cast(table.schema).equals(table), path.name  # a stream's columns may all hold nulls
         elif table.num_rows:
             check(recipe_of(path), table.to_pylist())
         else:

@@ -149,8 +149,6 @@ class Catalog:
         else:
             self.store.touch(key)
 
-    _remember = remember
-
     def _stored(self, fingerprint: bytes) -> ShardFacts | None:
         try:
             record = self.store.get((SNAPSHOTS, fingerprint.hex()))
