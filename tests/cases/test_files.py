@@ -26,6 +26,7 @@ from tests.cases.streams import (
     write_parquet,
 )
 from tests.support.array_files import write_mds, write_tar
+from tests.support.servers import write_recipe
 
 
 def test_one_schema_holds_all_rows_of_shards_that_drift(tmp_path):
@@ -213,7 +214,7 @@ def test_rows_of_many_megabytes_arrive_whole(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_binary_column_may_pass_2_gib_in_one_batch(tmp_path):
+def test_a_binary_column_may_pass_2_gib_in_one_batch(tmp_path, serve):
     size, count = 64 << 20, 33
     with pq.ParquetWriter(
         tmp_path / "a.parquet",
@@ -225,7 +226,8 @@ def test_a_binary_column_may_pass_2_gib_in_one_batch(tmp_path):
         for n in range(count):
             writer.write_table(pa.table({"blob": [bytes([n]) * size]}))
 
-    [batch] = batches(recipe_of(tmp_path), count)
+    server = serve(write_recipe(tmp_path / "mix.yaml", recipe_of(tmp_path / "a.parquet")), "--memory", "6GiB")
+    [batch] = batches("mix", count, server=server.address)
 
     blobs = (np.frombuffer(blob.as_buffer(), np.uint8) for blob in batch.arrow["blob"])
     assert sorted((blob.min(), blob.max(), len(blob)) for blob in blobs) == [(n, n, size) for n in range(count)]

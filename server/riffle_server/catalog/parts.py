@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from riffle import DataError
+from riffle._columns import dtype_of
 from riffle_server.catalog import records
 from riffle_server.catalog.pieces import PieceReader, Rows
 from riffle_server.catalog.shards import ScannedShard, is_damage
@@ -152,7 +153,7 @@ class ShardParts:
         return Measure(parts, *self._bounds_of_type()) if self.tokens else Measure(parts)
 
     def _bounds_of_type(self) -> tuple[int, int]:
-        bounds = np.iinfo(self.shard.scan.schema.field(TOKENS).type.value_type.to_pandas_dtype())
+        bounds = np.iinfo(dtype_of(self.shard.scan.schema.field(TOKENS).type.value_type))
         return int(bounds.min), min(int(bounds.max), _LARGEST_ID)
 
     def _measure_piece(self, cache: Cache, index: int) -> Measure:
@@ -198,7 +199,7 @@ class ShardParts:
         if (measure := _decode_measure(cache.get("parts", key))) is None:
             sizes = [(part, len(record)) for part, record in self._tokenize(cache, piece)]
             assert self.reader.steps.tokenizer
-            high = int(np.iinfo(self.reader.steps.tokenizer.type.value_type.to_pandas_dtype()).max)
+            high = int(np.iinfo(dtype_of(self.reader.steps.tokenizer.type.value_type)).max)
             measure = Measure(_table([part for part, _ in sizes]), 0, high, set(), sum(size for _, size in sizes))
             cache.put("parts", key, _encode_measure(measure))
         return measure

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from riffle import AccessDenied, DataError, RiffleError, Unavailable
+from riffle._columns import dtype_of
 from riffle_server.formats.base import Format, Piece, Scan, Shard, TokenFormat
 from riffle_server.formats.schema import conform, join_schemas
 from riffle_server.storage.access import Storage
@@ -143,7 +144,7 @@ def _check_row_offsets(format: Format, shard: Shard, scan: Scan, rows: Sequence[
         _require(pa.types.is_integer(kind) or pa.types.is_floating(kind), rule)
         stop = offset + math.prod(shape) * kind.byte_width
         _require(0 <= offset <= stop <= shard.file.size, rule)
-        stored = np.ndarray(shape, kind.to_pandas_dtype(), shard.file.read(offset, stop))
+        stored = np.ndarray(shape, dtype_of(kind), shard.file.read(offset, stop))
         _require(_same([row[name] for row in rows], stored), rule)
 
 

@@ -11,7 +11,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from riffle import DataError
-from riffle._columns import as_array, numbers_of
+from riffle._columns import as_array, dtype_of, numbers_of
 from riffle._packed import IGNORED_LABEL, PACKING, SEGMENT_LENGTHS
 from riffle_server.formats.limits import READ_BATCH_BYTES
 from riffle_server.order.keys import Ints
@@ -89,11 +89,7 @@ class Packer:
 
     def __init__(self, pack: Pack, eos: int | None, schema: pa.Schema) -> None:
         self._pack, self._eos, self._schema = pack, eos, schema
-        self._dtypes = {
-            each.name: np.dtype(each.type.value_type.to_pandas_dtype())
-            for each in schema
-            if each.name != SEGMENT_LENGTHS
-        }
+        self._dtypes = {each.name: dtype_of(each.type.value_type) for each in schema if each.name != SEGMENT_LENGTHS}
         self._at_once = max(1, READ_BATCH_BYTES // (width(pack) * sum(each.itemsize for each in self._dtypes.values())))
 
     def pack(self, batches: Iterable[pa.RecordBatch], unfinished: Ints, key: int | None) -> Iterator[pa.RecordBatch]:

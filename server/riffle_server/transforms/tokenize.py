@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from riffle import RecipeError
+from riffle._columns import dtype_of
 from riffle_server.storage.access import Storage
 
 _TEXTS_AT_ONCE_BYTES = 2 << 20  # an encoding takes about a hundred times the memory of its text
@@ -45,7 +46,7 @@ class Tokenizer:
     def encode(self, texts: pa.Array) -> pa.Array:
         """A list of IDs for each text. A null has none."""
         encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
-        dtype = self.type.value_type.to_pandas_dtype()
+        dtype = dtype_of(self.type.value_type)
         texts = texts.fill_null("")
         at_once = max(1, len(texts) * _TEXTS_AT_ONCE_BYTES // max(texts.nbytes, 1))
         parts = [pa.array([], self.type)]
