@@ -49,8 +49,7 @@ bench: .venv/dev tools
 	.venv-proto/bin/pip install -q $(PROTO_TOOLS)
 	touch $@
 
+# Programs that the tests run. A test that lacks its program is skipped, and says so.
 .PHONY: tools
 tools: .venv/dev
-	@if [ -x .tools/bin/weed ]; then :; \
-	elif command -v micromamba >/dev/null; then micromamba create -q -y -p $(CURDIR)/.tools -c conda-forge seaweedfs grpcurl prometheus; \
-	else echo "micromamba is missing, so the S3 tests use moto's server in place of SeaweedFS."; $(BIN)/pip install -q "moto[server]"; fi
+	@BIN=$(BIN) sh tests/support/install-tools.sh
