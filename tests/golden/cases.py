@@ -111,7 +111,8 @@ def checkpoint_of(folder, name):
         for batch in take(stream, CUT):
             if name == "weights" and batch.step == 4:
                 stream.reweight({"a": 1, "c": 2})
-        return {"checkpoint": stream.checkpoint(), **what_follows(stream)}
+    with open_stream(folder, name, stream.checkpoint()) as resumed:
+        return {"checkpoint": stream.checkpoint(), **what_follows(resumed)}
 
 
 def what_follows(stream):

@@ -210,14 +210,15 @@ def test_the_ends_of_a_pass_mix_about_as_well_as_its_middle(many_blocks):
 
 def test_step_a_billion_needs_no_shard_outside_one_window(tmp_path):
     entry, _ = write_source(tmp_path / "a", [16] * 12, window=4)
-    recipe = {"epoch": "endless", "sources": [entry]}
+    # The entry changes no weight. It makes the first step a span of its own, so that nothing ahead is needed for it.
+    recipe = {"epoch": "endless", "sources": [entry], "schedule": [{"at": 32 * (10**9 + 3), "mix": "equal"}]}
     with Stream(recipe, 32) as stream:
         stream.seek(10**9 + 2)  # the start of a pass
         checkpoint = stream.checkpoint()
         (first,) = record(take(stream, 1)).batches
     assert first.samples[0].position == 32 * (10**9 + 2)
 
-    # With the padding, the server holds none of these blocks yet, and one step fills a span.
+    # With the padding, the server holds none of these blocks yet.
     needed = {sample.row // 16 for sample in first.samples}
     with Stream({**recipe, "sources": [entry | {"columns": ["id", "pad"]}]}, 32, resume=checkpoint) as resumed:
         for number, shard in enumerate(sorted((tmp_path / "a").iterdir())):
