@@ -18,6 +18,7 @@ from riffle._call import Call, Received
 from riffle._channel import Lost
 from riffle._discovery import Endpoint, may_be_several
 from riffle._errors import RiffleError, Unavailable
+from riffle._fork import wait_for_grpc
 from riffle._patience import Patience
 from riffle._private import Lease
 from riffle._progress import ScanBar
@@ -26,7 +27,7 @@ from riffle._server import PRIVATE, Server
 from riffle.v1 import riffle_pb2 as pb
 
 T = TypeVar("T")
-log = logging.getLogger("riffle")
+log = logging.getLogger("riffle")  # errors are logged as text: a kept record would keep their streams alive
 
 _LOOK_AROUND_SECONDS = 3.0
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
@@ -42,7 +43,6 @@ class Connection:
         self._several = self._lease is None and may_be_several(server.address)
         self._has_answered = has_answered
         self._roster = Roster(server.address)
-        self._started = False
         self._losses: Patience | None = None  # since the last span
         self._probes: dict[Endpoint, Call] = {}
         self._looked_at = time.monotonic()
@@ -66,14 +66,12 @@ class Connection:
         except BaseException:
             _close(calls)
             raise
-        self.calls, self._started, self._has_answered = calls, False, True
+        self.calls, self._has_answered = calls, True
         _close(self._probes.pop(call.endpoint) for call in calls if call.endpoint in self._probes)
         return opened
 
     def start(self, skip: int, once: bool = False) -> None:
-        if self._started:  # an interrupt came before the caller could note it, and a call takes only one Start
-            self._drop_calls()
-        calls, self._started = self.calls, True
+        calls = self.calls  # none are left if another thread has just forked
         offers = [call.wait_until_open() for call in calls]
         replicas = sorted(offer.replica for offer in offers)
         for call in calls:
@@ -152,7 +150,7 @@ class Connection:
         if not others_remain and isinstance(fault, Unavailable):
             raise fault
         if others_remain or losses is None:
-            log.warning("Lost %s (%s). Going on from the same sample.", endpoint.shown, fault)
+            log.warning("Lost %s (%s). Going on from the same sample.", endpoint.shown, str(fault))
         else:  # it opens streams, but feeds none
             losses.bear(Lost(f"{endpoint.shown}: {fault}"))
         self._losses = losses if others_remain else losses or Patience(self.server, has_answered=True)
@@ -200,7 +198,7 @@ class Connection:
                     replicas.add(replica)
                     continue
             except (Lost, Unavailable) as fault:
-                log.warning("Going on without %s for now (%s).", call.endpoint.shown, fault)
+                log.warning("Going on without %s for now (%s).", call.endpoint.shown, str(fault))
             except RiffleError as refusal:
                 if not self._has_answered:
                     difference = f"replica {call.endpoint.shown} differs from {first.shown}: {refusal}"
@@ -226,7 +224,7 @@ class Connection:
     def _note_refusal(self, endpoint: Endpoint, refusal: RiffleError) -> None:
         if endpoint not in self._refused:
             self._refused.add(endpoint)
-            log.warning("Not reading from replica %s: %s", endpoint.shown, refusal)
+            log.warning("Not reading from replica %s: %s", endpoint.shown, str(refusal))
 
 
 def again(request: pb.Open, checkpoint: Any, opened: pb.Opened) -> pb.Open:
@@ -248,6 +246,7 @@ def _close(calls: Iterable[Call], politely: bool = False) -> None:
 def _hang_up_all() -> None:
     for connection in list(_connections):
         connection.hang_up()
+    wait_for_grpc()
 
 
 # gRPC can be used in a forked child only if no call was under way. Streams reconnect when they are next read.

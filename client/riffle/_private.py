@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from riffle._discovery import Endpoint
-from riffle._errors import Unavailable
+from riffle._errors import RecipeError, Unavailable
 
 # Processes share a server only if they would have started the same one.
 _SETTINGS = ("AWS_", "AZURE_", "FSSPEC_", "GOOGLE_", "HF_", "HOME", "PYTHONPATH", "RIFFLE_", "XDG_CACHE_", "XDG_STATE_")
@@ -51,19 +51,31 @@ class Lease:
         # A server that is just ending hangs up without a word, and the next attempt starts another.
         for _ in range(3):
             lease = _connect_or_start(stem)
-            lease.settimeout(_START_SECONDS)
             try:
-                answer = lease.recv(4096).decode()
-            except OSError:
-                answer = ""
-            if answer.endswith("\n"):
-                lease.setblocking(False)
-                self._socket, self._target = lease, answer.strip()
-                return
-            lease.close()
+                answer = _greeting(lease)
+                if answer.startswith("unix:"):
+                    lease.setblocking(False)
+                    self._socket, self._target = lease, answer
+                    return
+            finally:
+                if self._socket is not lease:
+                    lease.close()
+            if answer:
+                raise RecipeError(f"the private server cannot start: {answer}")
         log = stem.with_suffix(".log")
         last_words = "".join(log.read_text(errors="replace").strip().splitlines()[-1:]) if log.exists() else ""
         raise Unavailable(f"the private server did not start: {last_words or 'it said nothing'} (its log is {log})")
+
+
+def _greeting(lease: socket.socket) -> str:
+    """The server's address, or what is wrong with its settings. Empty if it said neither."""
+    lease.settimeout(_START_SECONDS)
+    try:
+        with lease.makefile("rb") as lines:
+            line = os.fsdecode(lines.readline())
+    except OSError:
+        return ""
+    return line[:-1] if line.endswith("\n") else ""
 
 
 def _stem() -> Path:

@@ -13,17 +13,14 @@ def main() -> None:
     import socket
     from pathlib import Path
 
-    from riffle import RiffleError
+    from riffle_server.service.logs import set_up_logs
     from riffle_server.service.private import serve_privately
     from riffle_server.service.process import tune_process
-    from riffle_server.service.state import Resources
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    set_up_logs()
+    logging.getLogger("riffle_server").setLevel(logging.WARNING)  # an empty log is removed at the end
     tune_process()
-    try:
-        asyncio.run(serve_privately(socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2]), Resources.of()))
-    except RiffleError as error:
-        sys.exit(str(error))
+    asyncio.run(serve_privately(socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2])))
     os._exit(0)  # threads may still be waiting for storage
 
 
