@@ -85,9 +85,10 @@ def _wait_until_listening(ray: Any, actors: list[Any], timeout: float) -> None:
                     raise TimeoutError
                 time.sleep(0.1)
         except TimeoutError:
+            free = ray.available_resources().get("CPU", 0)
             raise Unavailable(
                 f"replica {number} of {len(actors)} did not start in {timeout:g} seconds. The cluster has "
-                f"{ray.available_resources().get('CPU', 0):g} free CPUs. Lower `replicas` or `cpus`, or raise `timeout`."
+                f"{free:g} free CPUs. Lower `replicas` or `cpus`, or raise `timeout`."
             ) from None
         except ray.exceptions.RayError as error:
             raise Unavailable(f"replica {number} did not start. Is Riffle installed on every node? {error}") from None

@@ -30,7 +30,12 @@ groups:
           summary: "{{ $labels.job_name }} waits for data {{ $value | humanizePercentage }} of the time."
 
       - alert: RiffleCallsFail
-        expr: sum by (instance, code) (increase(riffle_calls_total{code=~"DATA_LOSS|INTERNAL"}[10m])) > 0
+        # A series begins with its first failure, which `increase` does not see.
+        expr: |
+          sum by (instance, code) (
+            increase(riffle_calls_total{code=~"DATA_LOSS|INTERNAL"}[10m]) > 0
+            or (riffle_calls_total{code=~"DATA_LOSS|INTERNAL"} unless riffle_calls_total offset 10m)
+          )
         labels: {severity: page}
         annotations:
           summary: "{{ $labels.instance }} ended a call with {{ $labels.code }}. Its log names the cause."

@@ -57,11 +57,18 @@ tests:
   - interval: 1m
     input_series:
       - {series: 'riffle_calls_total{instance="a", method="Read", code="UNAUTHENTICATED"}', values: 0+5x20}
-      - {series: 'riffle_calls_total{instance="a", method="Read", code="DATA_LOSS"}', values: 0+0x10 1+0x10}
+      - {series: 'riffle_calls_total{instance="a", method="Read", code="DATA_LOSS"}', values: _x11 1+0x19 2+0x5}
     alert_rule_test:
       - {alertname: RiffleCallsFail, eval_time: 10m}
       - alertname: RiffleCallsFail
         eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: page, instance: a, code: DATA_LOSS}
+            exp_annotations:
+              summary: a ended a call with DATA_LOSS. Its log names the cause.
+      - {alertname: RiffleCallsFail, eval_time: 25m}
+      - alertname: RiffleCallsFail
+        eval_time: 33m
         exp_alerts:
           - exp_labels: {severity: page, instance: a, code: DATA_LOSS}
             exp_annotations:

@@ -17,7 +17,8 @@ if [ ! -e $policy ]; then
     chmod +x $policy
 fi
 apt-get update -q
-DEBIAN_FRONTEND=noninteractive apt-get install -q -y --no-install-recommends iproute2 munge slurm-wlm systemd
+DEBIAN_FRONTEND=noninteractive apt-get install -q -y --no-install-recommends \
+    iproute2 munge openssl python3-venv slurm-wlm systemd
 
 # conda-forge's Prometheus has no promtool.
 if [ ! -x "$prefix/bin/promtool" ]; then

@@ -1,6 +1,7 @@
 import re
 import urllib.request
 
+import pytest
 import yaml
 
 import riffle
@@ -25,6 +26,8 @@ def test_a_server_has_every_metric_that_the_rules_name(serve, tmp_path):
     server = serve(write_numbers(tmp_path), "--metrics", metrics)
     with riffle.Stream("mix", 8, server=server.address) as stream:
         next(iter(stream))
+        with pytest.raises(riffle.RecipeError):  # calls are counted when they end
+            next(iter(riffle.Stream("unknown", 8, server=server.address)))
         page = (
             urllib.request.build_opener(urllib.request.ProxyHandler({}))
             .open(f"http://{metrics}/metrics")
@@ -33,7 +36,3 @@ def test_a_server_has_every_metric_that_the_rules_name(serve, tmp_path):
         )
     named = set(re.findall(r"\b(?:riffle|process)_\w+", ALERTS.read_text()))
     assert named <= set(re.findall(r"^\w+", page, re.MULTILINE))
-    # A counter that first appears with its first failure shows no increase.
-    assert all(
-        re.search(rf'^riffle_calls_total.*code="{code}"', page, re.MULTILINE) for code in ("DATA_LOSS", "INTERNAL")
-    )

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -11,6 +10,8 @@ import pytest
 
 from tests.deploy.isolation import ROOT, isolated, run
 from tests.deploy.stand_ins import DEPLOY, first_batches, start, under, wait_until_listening, write_settings
+
+SYSTEM_PYTHON = Path("/usr/bin/python3")  # like the base image's, it is one that any user may run
 
 
 def instructions(word):
@@ -30,13 +31,17 @@ def image(monkeypatch):
         return
     if os.getuid():
         pytest.skip("changing to the image's user needs root")
+    if not SYSTEM_PYTHON.exists():
+        pytest.skip(f"{SYSTEM_PYTHON} is missing. Run: tests/deploy/install-tools.sh")
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         root.chmod(0o755)
         for kept in (line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")):
             (root / "src" / kept).parent.mkdir(parents=True, exist_ok=True)
             (shutil.copytree if (ROOT / kept).is_dir() else shutil.copy)(ROOT / kept, root / "src" / kept)
-        variables = os.environ | assignments("ARG") | {"PATH": f"{sys.base_prefix}/bin:{os.environ['PATH']}"}
+        (root / "bin").mkdir()
+        (root / "bin/python").symlink_to(SYSTEM_PYTHON)
+        variables = os.environ | assignments("ARG") | {"PATH": f"{root}/bin:{os.environ['PATH']}"}
         for command in instructions("RUN"):
             run("sh", "-c", under(root, command), env=variables, cwd=root)
         shutil.rmtree(root / "src")

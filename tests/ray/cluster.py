@@ -3,10 +3,11 @@
 import contextlib
 import os
 import tempfile
+from unittest import mock
 
 import pytest
 
-from tests.deploy.isolation import run, tool
+from tests.deploy.isolation import run, tool, wait_for
 
 _AGENTS = ("metrics_agent", "metrics_export", "runtime_env_agent", "dashboard_agent_listen")
 _PATIENT = {  # for a busy machine
@@ -43,4 +44,16 @@ def _add_node(cluster, address, cpus):
     first = 7000 + 10 * len(cluster.list_all_nodes())
     ports = {f"{name}_port": first + number for number, name in enumerate(_AGENTS)}
     small = {"object_store_memory": 80 << 20, "include_dashboard": False, "num_gpus": 0}
-    return cluster.add_node(num_cpus=cpus, node_ip_address=address, **small, **ports)
+    from ray._private import services
+
+    def get_node(*arguments, ask=services.get_node):
+        """Ray's own wait for a new node is fixed, and too short for a busy machine."""
+
+        def registered():
+            with contextlib.suppress(RuntimeError):
+                return ask(*arguments)
+
+        return wait_for(registered, "the node to register", 180)
+
+    with mock.patch.object(services, "get_node", get_node):
+        return cluster.add_node(num_cpus=cpus, node_ip_address=address, **small, **ports)
