@@ -74,7 +74,7 @@ class PreparedLoader:
         gradients._add_dataloader(self)
         try:
             for item in items:
-                self.remainder = stream.position - position
+                self.remainder = self._loader._extent.end - position
                 self.end_of_dataloader = stream._epochs_ended != epochs_ended or self._trims_every_step
                 tensors = item.torch() if isinstance(item, Batch) else item
                 yield tensors if self._device is None else send_to_device(tensors, self._device)

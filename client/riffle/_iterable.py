@@ -50,12 +50,11 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
         return len(self.stream)
 
     def __iter__(self) -> Iterator[Any]:
-        # Errors wait for the first batch: one raised here would kill a persistent worker.
         try:
             _callers.check(self.stream)
             batches = self._loop_in_worker() if _in_worker() else self._loop_in_parent()
         except RiffleError as error:
-            return _raising(error)
+            return raising(error)
         return batches if self.transform is None else (self.transform(batch) for batch in batches)
 
     def state_dict(self) -> dict[str, Any]:
@@ -133,6 +132,7 @@ def _layout(stream: Stream) -> str | None:
     return f"worker {request.worker} of {request.workers}, {global_batch(stream)}" if _in_worker() else None
 
 
-def _raising(error: RiffleError) -> Iterator[Any]:
+def raising(error: RiffleError) -> Iterator[Any]:
+    """An error in making an iterator would kill a persistent worker, and Lightning would hide it behind its own."""
     yield from ()
     raise error

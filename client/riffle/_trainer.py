@@ -104,7 +104,7 @@ class Trainer(transformers.Trainer):
         settings = {"per_device_eval_batch_size": dataloader.size, "average_tokens_across_devices": False}
         with _changed(self.args, settings), _changed(self, {"gather_function": dataloader.gather}):
             output = super().evaluation_loop(dataloader, *args, **kwargs)
-        return output._replace(num_samples=dataloader.stream.position)
+        return output._replace(num_samples=dataloader._loader._extent.end)
 
     def _training_feed(self) -> Feed:
         data: Any = self.train_dataset
@@ -156,11 +156,10 @@ class _EvaluationLoader(PreparedLoader):
 
     def __iter__(self) -> Iterator[Any]:
         for inputs in super().__iter__():
-            valid = self._loader._valid
-            count = int(valid.sum())
+            rows, count, _ = self._loader._extent
             self._counts = self._accelerator.gather(torch.tensor([count], device=self._accelerator.device)).tolist()
             # A rank with no sample keeps one filler, since the model's forward pass may need all ranks.
-            yield {name: _first(values, max(count, 1), len(valid)) for name, values in inputs.items()}
+            yield {name: _first(values, max(count, 1), rows) for name, values in inputs.items()}
 
     def gather(self, tensors: Any) -> Any:
         return recursively_apply(self._gather_one, tensors)

@@ -11,9 +11,8 @@ import os
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.utils.data
 
@@ -36,6 +35,19 @@ _OPTIONS = (
 )
 
 
+class Extent(NamedTuple):
+    """What adapters must know of a batch, whatever `transform` has made of it."""
+
+    rows: int = 0
+    samples: int = 0  # its rows without the fillers
+    end: int = 0  # the position after the whole step
+
+    @staticmethod
+    def of(batch: Batch) -> Extent:
+        part = batch._part
+        return Extent(part.stop - part.start, part.samples, part.end)
+
+
 class Workers:
     """Starts its processes when the first batch is taken."""
 
@@ -54,8 +66,8 @@ class Workers:
         self._results: Iterator[_Result | RiffleError] = iter(())
         self._place: object = None  # where the stream stands if the results continue it
 
-    def take(self, stream: Stream) -> tuple[Any, np.ndarray]:
-        """Moves `stream` on by one batch. Returns what was made of it, and its `valid`."""
+    def take(self, stream: Stream) -> tuple[Any, Extent]:
+        """Moves `stream` on by one batch. Returns what was made of it, and its extent."""
         stream._check_usable()
         if stream._place is not self._place:
             self._requests.stream = pickle.dumps(stream)
@@ -67,7 +79,7 @@ class Workers:
             raise result
         if not stream._catch_up(result.progress):
             self._place = stream._place
-        return result.item, result.valid
+        return result.item, result.extent
 
     def stop(self) -> None:
         results: Any = self._loader._iterator
@@ -94,7 +106,7 @@ def global_batch(stream: Stream) -> int:
 @dataclass(frozen=True, slots=True)
 class _Result:
     item: Any
-    valid: np.ndarray
+    extent: Extent
     progress: tuple[bytes, int]
 
     def pin_memory(self) -> _Result:
@@ -129,7 +141,7 @@ class _Reader(torch.utils.data.Dataset[Any]):
         except RiffleError as error:
             return error  # if it were raised, PyTorch would bury its message in a traceback
         item = batch if self._transform is None else self._transform(batch)
-        return _Result(item, batch.valid, self._stream._progress())
+        return _Result(item, Extent.of(batch), self._stream._progress())
 
 
 def _unchanged(result: Any) -> Any:

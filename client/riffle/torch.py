@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from riffle._extras import extra
 
 with extra("riffle.torch", "torch"):
@@ -14,11 +12,11 @@ with extra("riffle.torch", "torch"):
     import torch.utils.data
 
 from riffle import _callers
-from riffle._errors import RecipeError
-from riffle._iterable import IterableDataset
+from riffle._errors import RecipeError, RiffleError
+from riffle._iterable import IterableDataset, raising
 from riffle._stream import Stream
 from riffle._tensors import pinned
-from riffle._workers import Transform, Workers
+from riffle._workers import Extent, Transform, Workers
 
 __all__ = ["DataLoader", "IterableDataset"]
 
@@ -51,7 +49,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 raise RecipeError(f"riffle.torch.DataLoader does not take `{name}`. {instead}")
         super().__init__(IterableDataset(stream, transform), batch_size=None, num_workers=num_workers, **torch_options)
         self._persistent: Workers | None = None
-        self._valid = np.empty(0, bool)  # of the batch that was last handed over
+        self._extent = Extent()  # of the batch that was last handed over
 
     @property
     def stream(self) -> Stream:
@@ -64,7 +62,10 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self.stream.load_state_dict(state_dict)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        _callers.check(self.stream)
+        try:
+            _callers.check(self.stream)
+        except RiffleError as error:
+            return raising(error)
         return self._loop()
 
     def _loop(self) -> Iterator[Any]:
@@ -87,7 +88,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             except BaseException:
                 stream._catch_up(before)  # the loop never received this batch
                 raise
-            self._valid = batch.valid
+            self._extent = Extent.of(batch)
             yield item
 
     def _from_workers(self, epochs_ended: int) -> Iterator[Any]:
@@ -95,7 +96,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._persistent = workers if self.persistent_workers else None
         try:
             while stream._epochs_ended == epochs_ended:
-                item, self._valid = workers.take(stream)
+                item, self._extent = workers.take(stream)
                 yield item
         except GeneratorExit:
             raise
