@@ -3,15 +3,12 @@
 import contextlib
 import os
 import tempfile
-from unittest import mock
 
 import pytest
 
-from tests.deploy.isolation import run, tool, wait_for
+from tests.deploy.isolation import run, tool
 
-_AGENTS = ("metrics_agent", "metrics_export", "runtime_env_agent", "dashboard_agent_listen")
 _PATIENT = {  # for a busy machine
-    "RAY_raylet_start_wait_time_s": "120",
     "RAY_agent_register_timeout_ms": "300000",
     "RAY_worker_register_timeout_seconds": "300",
 }
@@ -39,21 +36,12 @@ def ray_cluster(workers, cpus):
             cluster.shutdown()
 
 
-def _add_node(cluster, address, cpus):
-    # A node gives up on agents that are slow to choose their ports, so they get fixed ones.
-    first = 7000 + 10 * len(cluster.list_all_nodes())
-    ports = {f"{name}_port": first + number for number, name in enumerate(_AGENTS)}
+def _add_node(cluster, address, cpus, attempts=5):
+    """On a busy machine a new node may end itself: it gives its agents a fixed, short time to start."""
     small = {"object_store_memory": 80 << 20, "include_dashboard": False, "num_gpus": 0}
-    from ray._private import services
-
-    def get_node(*arguments, ask=services.get_node):
-        """Ray's own wait for a new node is fixed, and too short for a busy machine."""
-
-        def registered():
-            with contextlib.suppress(RuntimeError):
-                return ask(*arguments)
-
-        return wait_for(registered, "the node to register", 180)
-
-    with mock.patch.object(services, "get_node", get_node):
-        return cluster.add_node(num_cpus=cpus, node_ip_address=address, **small, **ports)
+    try:
+        return cluster.add_node(num_cpus=cpus, node_ip_address=address, **small)
+    except Exception as error:  # Ray raises the bare class
+        if attempts == 1 or "timed out during startup" not in str(error):
+            raise
+        return _add_node(cluster, address, cpus, attempts - 1)
