@@ -39,5 +39,6 @@ def main() -> None:
     except RiffleError as error:
         from riffle_server.storage.secrets import redact
 
-        click.echo(f"{type(error).__name__}: {redact(str(error))}", err=True)
+        public = next(kind for kind in type(error).__mro__ if kind.__module__ == "riffle")
+        click.echo(f"{public.__name__}: {redact(str(error))}", err=True)
         sys.exit(1)

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 JobKey = tuple[str, str]  # scope and name
 _STARVED_SECONDS = 2.0  # a loop that has batches acknowledges more often than this
 _MOST_UNSTORED_JOBS = 256
+_MOST_STEPS_AHEAD = 1 << 26  # no span is longer, whatever a client acknowledges
 
 
 @dataclass(slots=True)
@@ -55,11 +56,11 @@ class Consumer:
 
     def mark(self) -> Mark:
         """Where its loop stands."""
-        start = self.base if self.base.step <= self.step else self.earlier_base
-        if self.course.contents.evaluation:
-            start = self.course.origin  # its steps start again in each loop
-        steps = self.course.steps
-        return steps.advance(start, min(max(self.step - start.step, 0), steps.left(start)))
+        course, start = self.course, self.base if self.base.step <= self.step else self.earlier_base
+        if course.contents.evaluation and self.step < start.step:  # it has started again
+            start = course.origin
+        ahead = min(max(self.step - start.step, 0), course.steps.left(start), _MOST_STEPS_AHEAD)
+        return course.steps.advance(start, ahead)
 
     def pace(self) -> tuple[float, float]:
         """Steps in a second, and the share of time for which its loop waits, both of late."""

@@ -43,6 +43,7 @@ def describe_job(
 def _describe_split(key: JobKey, seen: list[Consumer], stored: pb.JobStatus | None, live: bool) -> pb.JobStatus:
     last = max(seen, key=lambda each: (each.connected, each.reading, each.heard_at))
     run, contents = _run_of(last), last.course.contents
+    seen = [each for each in seen if _run_of(each) == run]
     job = pb.JobStatus(
         recipe=key[0],
         job=key[1],
@@ -50,9 +51,9 @@ def _describe_split(key: JobKey, seen: list[Consumer], stored: pb.JobStatus | No
         evaluation=contents.evaluation,
         world_size=last.seat.world_size,
         run=hashlib.sha256(repr(run).encode()).digest()[:8],
-        sources=_sources(last),
+        sources=_sources(max(seen, key=lambda each: (each.connected, each.reading, each.step))),
     )
-    entries = [_entry(each, live) for each in _one_for_each_seat([each for each in seen if _run_of(each) == run])]
+    entries = [_entry(each, live) for each in _one_for_each_seat(seen)]
     if stored and stored.run == job.run:
         places = stored.places
         entries += [

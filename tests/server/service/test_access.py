@@ -126,7 +126,7 @@ def test_a_hint_names_only_recipes_that_the_caller_may_read(guarded):
     with pytest.raises(riffle.RecipeError) as refusal:
         riffle.Stream("vision/speech/unreleased", 2, server=guarded.client)
     assert "'speech/unreleased'" not in str(refusal.value)
-    with pytest.raises(riffle.RecipeError, match='without ".."'):
+    with pytest.raises(riffle.RecipeError, match=r'without "\.\."'):
         riffle.Stream("vision/../speech/unreleased", 2, server=guarded.client)
 
 

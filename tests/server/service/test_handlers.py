@@ -112,7 +112,9 @@ def test_random_bytes_get_a_clean_answer_from_every_call(common, bystander):
 
 def test_absurd_acknowledgements_break_neither_status_nor_records(common, bystander):
     ack = pb.Request(ack=pb.Ack(step=2**64 - 1, spans=2**32 - 1, waited_seconds=float("nan")))
-    with raw_read(common.address, open_request(job="absurd"), pb.Request(start=pb.Start()), later=[ack]):
+    write_recipes(common.folder, "endless", epoch="endless")
+    request = open_request(recipe=pb.RecipeRef(name="endless"), job="absurd")
+    with raw_read(common.address, request, pb.Request(start=pb.Start(span_steps=4)), later=[ack]):
         eventually(lambda: 2**64 - 1 in [job["step"] for job in status(common.address)["jobs"]])
         eventually(lambda: list((common.home / "state").rglob("absurd.record")))
         json.dumps(status(common.address), allow_nan=False)
