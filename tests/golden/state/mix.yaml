@@ -1,0 +1,3 @@
+seed: 7
+sources:
+  - {name: web, path: web/}
