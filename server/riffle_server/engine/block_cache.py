@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from riffle import DataError, Unavailable
 from riffle_server.engine.gather import Block
-from riffle_server.engine.shelf import Claim, Shelf
+from riffle_server.engine.shelf import Shelf
 from riffle_server.recipe.sizes import format_size
 from riffle_server.storage.cache import Cache, CacheFull
 
@@ -33,10 +33,11 @@ class BlockCache:
 
     def __init__(self, limit: int, disk: Cache) -> None:
         self.limit, self.disk = limit, disk
-        self.lock = threading.Lock()
+        self._lock = threading.Lock()
         self.used = 0  # bytes of memory
+        self.lent = 0  # to large batches on their way, beyond the budget for those
         self.loads = 0  # blocks decoded so far
-        self._shelves: dict[Shelf, None] = {}  # least recently claimed first
+        self._shelves: dict[Shelf, None] = {}  # the one that loaded least recently first
         self._since_sweep = 0
         self._swept_at = self._full_at = float("-inf")
         self._warned = False
@@ -45,17 +46,13 @@ class BlockCache:
     def is_full(self) -> bool:
         return time.monotonic() - self._full_at < _FULL_SECONDS
 
-    def claim(self, shelf: Shelf, claim: Claim) -> None:
-        with self.lock:
-            shelf.claims.add(claim)
-            self._shelves[shelf] = self._shelves.pop(shelf, None)
-
-    def release(self, shelf: Shelf, claim: Claim) -> None:
-        with self.lock:
-            shelf.claims.discard(claim)
+    @property
+    def room(self) -> int:
+        return self.limit - self.lent - self.used
 
     def clear(self, shelf: Shelf) -> None:
-        with self.lock:
+        with self._lock:
+            shelf.is_forgotten = True
             self._drop(shelf, list(shelf.blocks))
             self._shelves.pop(shelf, None)
 
@@ -112,21 +109,23 @@ class BlockCache:
 
     def _spill(self, batches: Iterator[pa.RecordBatch], size: int) -> list[pa.RecordBatch]:
         if self.disk.room() < 2 * size:
-            with self.lock:
+            with self._lock:
                 self._sweep(on_disk=True)
         first = [next(batches)]
         return self.disk.spill(itertools.chain(_drain(first), batches), first[0].schema)
 
     def _keep(self, shelf: Shelf, key: int, block: Block) -> bool:
-        with self.lock:
+        with self._lock:
             self._since_sweep += block.memory or shelf.estimate(key)
-            short = self.used + block.memory > self.limit
+            short = block.memory > self.room
             due = self._since_sweep >= min(_SWEEP_BYTES, self.limit // 16)
             if due or (short and time.monotonic() - self._swept_at > 0.02):
                 self._sweep(room=block.memory + self.limit // 16)
-            if self.used + block.memory > self.limit:
+            if shelf.is_forgotten:
+                return True
+            if block.memory > max(self.room, 0):
                 return False
-            self._shelves.setdefault(shelf)
+            self._shelves[shelf] = self._shelves.pop(shelf, None)
             self._drop(shelf, [key] if key in shelf.blocks else [])
             shelf.blocks[key] = block
             self.used += block.memory
@@ -136,11 +135,11 @@ class BlockCache:
         """Drops spare blocks: all that are unlikely to be read again, and others until there is room."""
         for shelf in self._shelves:
             keeps = shelf.keeps_spares(self.limit)
-            if keeps and not on_disk and self.used + room <= self.limit:
+            if keeps and not on_disk and room <= self.room:
                 continue
             for key in shelf.spare_keys():
                 in_memory = shelf.blocks[key].memory > 0
-                if not keeps or (self.used + room > self.limit if in_memory else on_disk):
+                if not keeps or (room > self.room if in_memory else on_disk):
                     self._drop(shelf, [key])
         self._since_sweep, self._swept_at = 0, time.monotonic()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -50,7 +49,6 @@ class Engine:
         self.cache = BlockCache(self.budget.blocks, disk)
         self.loader = Loader(self.cache, self.budget.decoding)
         self.gatherers = ThreadPoolExecutor(min(max(2, CORES), 16), "gather")
-        self.when_full = asyncio.Lock()  # blocks that found no room are outside the budget, so consumers take turns
         self._reread = reread
         self._shelves: dict[tuple[Contents, bool, int], Shelf] = {}
         self._lock = threading.Lock()

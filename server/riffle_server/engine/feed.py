@@ -28,7 +28,7 @@ from riffle_server.order.window import ROW_BITS
 T = TypeVar("T")
 U = TypeVar("U")
 _PLANS_AT_ONCE = 6  # the first batch should not wait for all the planning
-_MOST_PLANS = 512
+_MOST_PLANS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,10 +58,11 @@ class Table:
 class _Plan:
     span: Span
     tables: list[Table]
+    size: int  # about how many bytes all the job's consumers take meanwhile
 
 
 def mean_sample_bytes(course: Course, mark: Mark) -> int:
-    weights = zip(course.members, mark.phase.weighting.weights, strict=True)
+    weights = zip(course.members, course.timeline.stretch(mark.phase).weights, strict=True)
     sizes = [(course.contents.sample_bytes(each.source), weight) for each, weight in weights if each.source is not None]
     return max(1, sum(size * weight for size, weight in sizes) // sum(weight for _, weight in sizes))
 
@@ -76,25 +77,28 @@ class Feed(Generic[T]):
         self._shelf = engine.shelf(course)
         self._claim = Claim(course, mark, mark, seat.world_size * seat.workers > 1)
         self._plans: deque[_Plan] = deque()
-        self._planned_positions = self._lead = 0
+        self._planned_bytes = self._lead = 0  # of the job's samples, over all its consumers
+        self._span_steps = 1
+        self._first_sample_bytes = mean_sample_bytes(course, mark)
+        self._sample_bytes = mark.phase, self._first_sample_bytes
         self._cutter: SpanCutter | None = None
         self._share: Share | None = None
 
     def start(self, skip: int, span_steps: int, share: Share | None = None, prefetch: bool = True) -> None:
-        mark, replicas = self._claim.head, len(share.replicas) if share else 1
-        self._cutter, self._share = SpanCutter(self._course, mark, self._seat, skip, span_steps), share
-        if prefetch:
-            lead = self._engine.budget.prefetch * replicas // mean_sample_bytes(self._course, mark)
-            self._lead = max(1, min(lead, 2 * MAX_SPAN_POSITIONS))
+        # The first batch of a stream waits for no blocks but its own.
+        first_steps = 1 if prefetch else span_steps
+        self._cutter = SpanCutter(self._course, self._claim.head, self._seat, skip, first_steps)
+        self._span_steps, self._share = span_steps, share
+        self._lead = self._engine.budget.prefetch * (len(share.replicas) if share else 1) if prefetch else 0
         self._claim.has_peers |= not prefetch
-        self._engine.cache.claim(self._shelf, self._claim)
+        self._shelf.claims.add(self._claim)
 
     def touch(self) -> None:
         """The consumer is alive, so its blocks should stay."""
         self._claim.active_at = time.monotonic()
 
     def close(self) -> None:
-        self._engine.cache.release(self._shelf, self._claim)
+        self._shelf.claims.discard(self._claim)
 
     async def next(self) -> T:
         self.touch()
@@ -130,35 +134,45 @@ class Feed(Generic[T]):
             return finished[0]
         for table in plan.tables:
             if table.payload is None and self._engine.cache.is_full:
-                async with self._engine.when_full:
+                async with self._shelf.when_full:
                     await self._load_and_gather(table)
             elif table.payload is None:
                 await self._load_and_gather(table)
         return await self._in_thread(lambda: self._finish(plan.span, plan.tables))
 
     def _next_plan(self) -> _Plan:
-        assert self._cutter
         for _ in range(_PLANS_AT_ONCE):
-            if len(self._plans) >= (_MOST_PLANS if self._lead else 1):
+            has_lead = len(self._plans) > 1 and self._planned_bytes - self._plans[0].size >= self._lead
+            if has_lead or len(self._plans) >= (_MOST_PLANS if self._lead else 1):
                 break
-            if len(self._plans) > 1 and self._planned_positions - _positions_in(self._plans[0].span) >= self._lead:
-                break
-            plan = self._plan(self._cutter.next())
-            self._plans.append(plan)
-            self._planned_positions += _positions_in(plan.span) * self._seat.workers
-            self._claim.tail = self._cutter.mark
-            for table in plan.tables:
+            self._plans.append(self._cut())
+            self._planned_bytes += self._plans[-1].size
+            for table in self._plans[-1].tables:
                 if table.extents:
                     announce(table.extents)
                 else:
                     self._engine.loader.prefetch(self._shelf, table.needs.keys)
         plan = self._plans.popleft()
-        self._planned_positions -= _positions_in(plan.span) * self._seat.workers
+        self._planned_bytes -= plan.size
         self._claim.head = plan.span.before
         return plan
 
-    def _plan(self, span: Span) -> _Plan:
-        return _Plan(span, [self._table(samples) for samples in span.tables])
+    def _cut(self) -> _Plan:
+        cutter = self._cutter
+        assert cutter
+        if cutter.mark.phase is not self._sample_bytes[0]:
+            self._sample_bytes = cutter.mark.phase, mean_sample_bytes(self._course, cutter.mark)
+        # Spans were sized for the first phase. In one with larger samples they hold fewer steps.
+        sample_bytes = self._sample_bytes[1]
+        cutter.span_steps = min(cutter.span_steps, max(1, self._span_steps * self._first_sample_bytes // sample_bytes))
+        span = cutter.next()
+        cutter.span_steps, self._claim.tail = self._span_steps, cutter.mark
+        positions = int(span.steps.rows.sum()) * self._seat.world_size * self._seat.workers
+        # Tiny samples count for more, so that the lead stays within the positions that the order keeps.
+        return self._plan(span, positions * max(sample_bytes, self._lead // (2 * MAX_SPAN_POSITIONS)))
+
+    def _plan(self, span: Span, size: int = 0) -> _Plan:
+        return _Plan(span, [self._table(samples) for samples in span.tables], size)
 
     def _table(self, samples: Samples) -> Table:
         sources, places = self._course.source_numbers[samples.sources], None
@@ -185,23 +199,15 @@ class Feed(Generic[T]):
         keys, which, rows = table.needs
         blocks = list(map(self._shelf.blocks.get, keys))
         groups = self._groups([index for index, block in enumerate(blocks) if block is None], keys)
-        if len(groups) <= 1:
-            for group in groups:
-                for index, block in zip(group, await self._load([keys[index] for index in group]), strict=True):
-                    blocks[index] = block
-            return await self._in_thread(lambda: self._gather(table, cast(list[Block], blocks)))
-        # Too many to hold at once if the cache has no room: take the wanted rows out of each group, and let it go.
-        which, rows = which.copy(), rows.copy()
         for group in groups:
-            loaded, chosen = await self._load([keys[index] for index in group]), np.flatnonzero(np.isin(which, group))
-            places = np.searchsorted(group, which[chosen])
-            batch = await self._in_thread(partial(gather, table.columns, loaded, places, rows[chosen]))
-            extract = Block(table.columns, [batch])
-            for index in group:
-                blocks[index] = extract
-            rows[chosen] = np.arange(len(chosen))
-            del loaded
-        table.needs = Needs(keys, which, rows)
+            loaded = await self._load([keys[index] for index in group])
+            if len(groups) > 1:  # too many to hold if the cache has no room: keep only the wanted rows of each group
+                chosen = np.flatnonzero(np.isin(which, group))
+                places = np.searchsorted(group, which[chosen])
+                extract = await self._in_thread(partial(gather, table.columns, loaded, places, rows[chosen]))
+                loaded, rows[chosen] = [Block(table.columns, [extract])] * len(group), np.arange(len(chosen))
+            for index, block in zip(group, loaded, strict=True):
+                blocks[index] = block
         await self._in_thread(lambda: self._gather(table, cast(list[Block], blocks)))
 
     def _groups(self, indexes: list[int], keys: list[int]) -> list[list[int]]:
@@ -231,12 +237,6 @@ class Feed(Generic[T]):
 
     def _in_thread(self, work: Callable[[], U]) -> asyncio.Future[U]:
         return asyncio.get_running_loop().run_in_executor(self._engine.gatherers, work)
-
-
-def _positions_in(span: Span) -> int:
-    """About how many positions a span's own steps hold, over all ranks."""
-    steps = span.steps
-    return max(1, int(steps.ends[0] - span.before.position) * len(steps.ends)) if len(steps.ends) else 1
 
 
 async def _landing(future: Future[Block]) -> None:

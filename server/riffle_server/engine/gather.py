@@ -67,7 +67,7 @@ class Columns:
 class Block:
     """Decoded samples, in one chunk or several. It never changes."""
 
-    __slots__ = ("__weakref__", "addresses", "chunks", "memory", "rows")
+    __slots__ = ("addresses", "chunks", "memory", "rows")
 
     def __init__(self, columns: Columns, chunks: Sequence[pa.RecordBatch], memory: int = 0) -> None:
         self.chunks = chunks

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ import pyarrow as pa
 
 from riffle_server.engine.contents import Contents
 from riffle_server.engine.course import Course
-from riffle_server.engine.gather import Block, Columns
+from riffle_server.engine.gather import Block
 from riffle_server.engine.in_place import InPlace
 from riffle_server.order.keys import Ints
 from riffle_server.order.samples import Samples
@@ -46,15 +47,16 @@ class Shelf:
     """A key is a block's number and, where each pass has its own version of a block, the pass above it."""
 
     def __init__(self, contents: Contents, single_source: bool, seed: int, reread: bool) -> None:
-        self.contents, self.seed, self._reread = contents, seed, reread
+        self.contents, self.seed = contents, seed
         self.columns = contents.columns(single_source)
         self.in_place = InPlace(contents, self.columns)
         self._by_pass = reread or (contents.recipe.pack is not None and not contents.evaluation)
         self.size = sum(snapshot.size for snapshot in contents.snapshots)
         self.has_mapped_blocks = not contents.recipe.pack and any(map(contents.is_mapped, range(len(contents.sources))))
-        # The cache changes these two under its lock. Anyone may look a block up.
-        self.blocks: dict[int, Block] = {}
-        self.claims: set[Claim] = set()
+        self.blocks: dict[int, Block] = {}  # changed by the cache, under its lock. Anyone may look a block up
+        self.claims: set[Claim] = set()  # changed on the event loop, so threads read a copy
+        self.when_full = asyncio.Lock()  # blocks that found no room are outside the budget, so consumers take turns
+        self.is_forgotten = False
 
     def needs(self, course: Course, samples: Samples) -> Needs:
         blocks, rows = samples.addresses >> ROW_BITS, samples.addresses & ROW_MASK
@@ -75,9 +77,6 @@ class Shelf:
         source, block = self.locate(key)
         return int(self.contents.snapshots[source].block_bytes[block])
 
-    def columns_of(self, key: int) -> Columns:
-        return self.columns[self.locate(key)[0]]
-
     def read(self, key: int) -> Iterator[pa.RecordBatch]:
         source, block = self.locate(key)
         packed = self.contents.recipe.pack is not None
@@ -94,7 +93,7 @@ class Shelf:
     def keeps_spares(self, room: int) -> bool:
         """Whether a block that no consumer is about to read is likely to be read again while it is still held."""
         fits = self.size <= room and not self._by_pass
-        return fits or not self.claims or any(claim.has_peers for claim in self.claims)
+        return fits or not self.claims or any(claim.has_peers for claim in list(self.claims))
 
     def spare_keys(self) -> list[int]:
         """The blocks that no active consumer is about to read, oldest first."""
@@ -109,7 +108,7 @@ class Shelf:
     def _claimed_stretches(self) -> Iterator[tuple[Course, Mark, Mark]]:
         """Overlapping claims are joined, so that a thousand ranks cost no more than one."""
         since = time.monotonic() - STALLED_SECONDS
-        claims = [(claim.course, claim.head, claim.tail) for claim in self.claims if claim.active_at > since]
+        claims = [(claim.course, claim.head, claim.tail) for claim in list(self.claims) if claim.active_at > since]
         joined: list[tuple[Course, Mark, Mark]] = []
         for course, head, tail in sorted(claims, key=lambda claim: (id(claim[0]), claim[1].position)):
             if tail.position < head.position:  # an evaluation that starts again

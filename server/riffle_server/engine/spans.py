@@ -52,7 +52,8 @@ class SpanCutter:
     """The endless spans of one consumer. The checkpoints after a span's steps differ only in step and position."""
 
     def __init__(self, course: Course, mark: Mark, seat: Seat, skip: int, span_steps: int) -> None:
-        self._course, self._seat, self._span_steps = course, seat, span_steps
+        self._course, self._seat = course, seat
+        self.span_steps = span_steps  # the most in the next span
         self.mark, self._skip = mark, skip
 
     def next(self) -> Span:
@@ -71,7 +72,7 @@ class SpanCutter:
         if self._skip:
             mark = course.advance(mark, self._skip)[0]
         alike = min(left - self._skip - 1, course.steps.left_in_phase(mark))
-        offsets = np.arange(0, max(1, min(alike, self._span_steps * stride)), stride, dtype=np.int64)
+        offsets = np.arange(0, max(1, min(alike, self.span_steps * stride)), stride, dtype=np.int64)
         after, ends_epoch = course.advance(mark, int(offsets[-1]) + 1)
         lay_out = self._one_source_each if course.steps.single_source else self._mixed
         return Span(mark, after, ends_epoch, *lay_out(mark, offsets))

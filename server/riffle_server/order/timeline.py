@@ -109,9 +109,13 @@ class Stretch:
             self._active &= np.cumsum(self._active) == 1
 
     @cached_property
+    def weights(self) -> tuple[int, ...]:
+        """The phase's weights, but 0 for sources that have dropped out or wait their turn."""
+        return tuple(np.where(self._active, self.phase.weighting.weights, 0).tolist())
+
+    @cached_property
     def pattern(self) -> Pattern:
-        weighting, widths = self.phase.weighting, self.rules.widths
-        weights = tuple(np.where(self._active, weighting.weights, 0).tolist())
+        weighting, widths, weights = self.phase.weighting, self.rules.widths, self.weights
         if widths is not None and np.ptp(self.widths[self._active]):
             weights = integer_weights([Fraction(weight, width) for weight, width in zip(weights, widths, strict=True)])
         if weighting.turns is None:

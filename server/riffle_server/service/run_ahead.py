@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from riffle import RecipeError, Unavailable
 from riffle_server.engine.course import Standing
-from riffle_server.engine.engine import Budget
+from riffle_server.engine.engine import Engine
 from riffle_server.engine.feed import mean_sample_bytes
 from riffle_server.engine.spans import Seat
 from riffle_server.order.samples import MAX_SPAN_POSITIONS
@@ -15,6 +15,7 @@ from riffle_server.recipe.sizes import format_size
 _SPAN_BYTES = 4 << 20  # each span costs a fixed amount of Python on both sides
 _MIN_SPAN_BYTES = 32 << 10
 _SPAN_SAMPLES = 1 << 14
+_MIN_SAMPLE_BYTES = 256  # the plans of the spans ahead take memory for each sample too
 _DEPTH = 3
 _LARGE_STEP_BYTES = 32 << 20
 
@@ -35,20 +36,20 @@ class Allowance:
 
     @property
     def reserved(self) -> int:
-        """What the server may hold for it. Large steps are sent from their blocks, one at a time."""
+        """What the server may hold for it. Large steps are made and sent one at a time."""
         return self.span_bytes if self.is_large else self.span_bytes * self.depth
 
 
 class RunAhead:
-    def __init__(self, budget: Budget) -> None:
-        self._budget = budget
+    def __init__(self, engine: Engine) -> None:
+        self._budget, self._cache = getattr(engine, "budget", engine), getattr(engine, "cache", self)
         self.reserved = 0
 
     def allowance(self, standing: Standing, seat: Seat, asked_steps: int = 0) -> Allowance:
         course = standing.course
         global_batch = max(course.rules.widths or (course.steps.global_batch,))
         batch = global_batch // seat.world_size
-        step_bytes = batch * mean_sample_bytes(course, standing.mark)
+        step_bytes = batch * max(mean_sample_bytes(course, standing.mark), _MIN_SAMPLE_BYTES)
         if step_bytes > self._budget.memory // 2:
             raise RecipeError(
                 f"a batch of {batch:,} samples takes about {format_size(step_bytes)}, more than half of the server's "
@@ -64,13 +65,17 @@ class RunAhead:
         return Allowance(step_bytes, max(1, steps), 2 if step_bytes > _LARGE_STEP_BYTES else _DEPTH)
 
     def reserve(self, allowance: Allowance) -> None:
-        """A consumer gets at least one step, so large batches may pass the run-ahead budget, but not --memory."""
-        if self.reserved and self.reserved + allowance.reserved > self._budget.memory:
+        """A consumer gets at least one step, so large batches may take memory that was meant for blocks."""
+        if self.reserved and self.reserved + allowance.reserved > self._budget.memory * 5 // 8:
             raise Unavailable(
                 f"the server is full: the batches on their way to its consumers may take {format_size(self.reserved)}, "
                 f"and this one needs {format_size(allowance.reserved)} more. Raise --memory, or add a replica."
             )
-        self.reserved += allowance.reserved
+        self._add(allowance.reserved)
 
     def release(self, allowance: Allowance) -> None:
-        self.reserved -= allowance.reserved
+        self._add(-allowance.reserved)
+
+    def _add(self, size: int) -> None:
+        self.reserved += size
+        self._cache.lent = max(0, self.reserved - self._budget.run_ahead)

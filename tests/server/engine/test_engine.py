@@ -134,3 +134,19 @@ def test_a_write_under_a_mapped_block_is_an_error_and_never_a_wrong_row(tmp_path
         file.write(bytes(8))
     with pytest.raises(DataError, match=r"rows\.npy"):
         run.take([feed], 1)
+
+
+def test_spans_hold_fewer_steps_once_a_schedule_moves_to_larger_samples(data, tmp_path):
+    np.save(tmp_path / "small.npy", np.zeros((5000, 8), np.int64))
+    sources = [{"name": "small", "path": str(tmp_path / "small.npy"), "weight": 1, "columns": {"small": "array"}}]
+    sources.append({"name": "large", "path": str(data), "weight": 0})
+    recipe = parse_recipe({"sources": sources, "schedule": [{"at": 1000, "weights": {"large": 1}}]}, "/", "mix")
+    catalog = Resources(str(tmp_path / "state"), tmp_path / "cache").catalog()
+    standing = Navigator(Contents(recipe, "train", catalog.find(recipe, "train"))).start(Geometry(1, 4))
+    feed = Feed(Engine(1 << 30, catalog.cache), standing.course, standing.mark, Seat(), lambda span, _: span)
+    feed.start(0, 1024)
+
+    async def steps():
+        return [len((await feed.next()).steps.ends) for _ in range(5)]
+
+    assert asyncio.run(steps()) == [1, 248, 1, 4, 4]  # a large row has 256 times the bytes of a small one
