@@ -56,6 +56,7 @@ spec:
             - /etc/riffle/recipes
             - --listen=0.0.0.0:7470
             - --metrics=0.0.0.0:7471
+            - --health=0.0.0.0:7472
             - --tls-cert=/etc/riffle/tls/tls.crt
             - --tls-key=/etc/riffle/tls/tls.key
             - --access=/etc/riffle/access/access.yaml
@@ -71,17 +72,17 @@ spec:
           ports:
             - {name: grpc, containerPort: 7470}
             - {name: metrics, containerPort: 7471}
-          # Kubernetes' gRPC probes cannot speak TLS. Its HTTPS probes can, and /healthz needs no secret.
+          # These probes cannot speak TLS, so they ask --health, a plain port that answers nothing else.
           startupProbe:
-            httpGet: {scheme: HTTPS, port: metrics, path: /healthz}
+            grpc: {port: 7472}
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 60
           readinessProbe:
-            httpGet: {scheme: HTTPS, port: metrics, path: /healthz}
+            grpc: {port: 7472}
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: {scheme: HTTPS, port: metrics, path: /healthz}
+            grpc: {port: 7472}
             timeoutSeconds: 10
             failureThreshold: 6
           securityContext:

@@ -1,10 +1,11 @@
 import base64
 import json
-import ssl
 import subprocess
-import urllib.request
 
+import grpc
 import yaml
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from riffle_server.recipe.sizes import parse_size
 from tests.deploy.isolation import isolated, run, tool, wait_for
@@ -92,12 +93,10 @@ def test_the_pods_commands_pass_their_probes_and_train(tmp_path, monkeypatch):
         wait_until_listening(start_pod(tmp_path / "replica", by_kind["Deployment"], objects))
 
         [container] = by_kind["Deployment"]["spec"]["template"]["spec"]["containers"]
-        ports = {port["name"]: port["containerPort"] for port in container["ports"]}
         for kind in ("startup", "readiness", "liveness"):
-            probe = container[f"{kind}Probe"]["httpGet"]
-            url = f"{probe['scheme'].lower()}://127.0.0.1:{ports[probe['port']]}{probe['path']}"
-            # A kubelet checks no certificate, and has none.
-            assert urllib.request.urlopen(url, context=ssl._create_unverified_context()).status == 200
+            with grpc.insecure_channel(f"127.0.0.1:{container[f'{kind}Probe']['grpc']['port']}") as channel:
+                answer = HealthStub(channel).Check(HealthCheckRequest(), timeout=60, wait_for_ready=True)
+            assert answer.status == answer.SERVING
 
         name_hosts(tmp_path, {"riffle.riffle.svc": "127.0.0.1"})
         by_kind["Job"]["spec"]["template"]["spec"]["containers"][0]["args"] = ["--steps=30", "--step-seconds=0"]
