@@ -13,6 +13,7 @@ from tests.support.servers import ServerProcess, write_recipe
 EPOCH = 499  # a prime, so that epochs end within a step
 SHARDS = {"tables": 32, "lines": 24}
 ROWS_IN_SHARD = 42  # about a third of a block
+ROWS_IN_WINDOWS = 1024  # of both sources, with what is prefetched
 SIZES = {source: shards * ROWS_IN_SHARD for source, shards in SHARDS.items()}
 
 

@@ -45,7 +45,7 @@ class Harness:
 
     def _visit(self, site):
         rng, rounds = random.Random(f"{self._seed} {site.name}"), self._schedule[site.name]
-        site.job.start(rng, from_commit=False)
+        site.job.start(rng)
         self._together(site.add_server, [(slot,) for slot in site.slots])
         for number, faults in enumerate(rounds, 1):
             site.wait_until_data_flows()
@@ -54,8 +54,10 @@ class Harness:
             self._together(self._strike, [(site, fault) for fault in faults])
         site.wait_until_data_flows()
         site.job.kill()
-        site.job.start(rng, from_commit=True)  # which lists the commits a last time
-        site.wait_until_data_flows()
+        # A block that the last faults have spoilt may lie in a shuffle window for a while, so those are read out.
+        enough = site.job.steps + 16
+        site.job.start(rng, world_size=1, workers=0, batch_size=corpus.ROWS_IN_WINDOWS // 16, lists_commits=True)
+        site.wait_for(lambda: site.job.steps > enough, "the last run")
         site.job.kill()
 
     def _strike(self, site, fault):

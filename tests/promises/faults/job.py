@@ -30,15 +30,16 @@ class Job:
         """At most this many may have been sent before a fault: four spans for each worker."""
         return 4 * max(self.plan["workers"], 1) * max(4 // self.plan["batch_size"], 1)
 
-    def start(self, rng, from_commit):
+    def start(self, rng, **settings):
         self.plan = {
             "servers": self._servers,
             "world_size": rng.randint(1, MOST_RANKS),
             "workers": rng.choice([0, 0, 2, 3]),
             "batch_size": rng.randint(2, 6),
             "checkpoint": self._saved,
-            "from_commit": from_commit,
-        }
+            "from_commit": False,
+            "lists_commits": False,
+        } | settings
         folder = self._folder / f"run-{len(self._runs):03}"
         folder.mkdir()
         (folder / "plan.json").write_text(json.dumps(self.plan))

@@ -92,11 +92,11 @@ def train(folder, plan, rank, resume, barrier, record):
 def launch(folder, record):
     plan = json.loads((folder / "plan.json").read_text())
     resume = plan["checkpoint"]
-    if plan["from_commit"]:
+    if plan["from_commit"] or plan["lists_commits"]:
         with open_stream(plan, 0, None) as stream:
             commits = stream.commits()
         record("commits", commits=commits)
-        resume = next(reversed(commits.values()), None)
+        resume = next(reversed(commits.values()), None) if plan["from_commit"] else resume
     record("resumed", checkpoint=resume)
     context = multiprocessing.get_context("fork")
     barrier = context.Barrier(plan["world_size"])
