@@ -21,7 +21,9 @@ from riffle_server.service.scans import Scan
 log = logging.getLogger(__name__)
 
 JobKey = tuple[str, str]  # scope and name
+Reading = tuple[str, bool, int, bytes]
 _STARVED_SECONDS = 2.0  # a loop that has batches acknowledges more often than this
+_REST_SECONDS = 30  # for which a job with no calls waits for ranks that have not come yet
 _MOST_UNSTORED_JOBS = 256
 _MOST_STEPS_AHEAD = 1 << 26  # no span is longer, whatever a client acknowledges
 
@@ -80,12 +82,29 @@ class Job:
     # What its ranks have opened or are opening, by what they asked for. A rank that comes later takes the same.
     scans: dict[bytes, Scan[Navigator]] = field(default_factory=dict)
     calls: int = 0  # open ones, those that wait for a scan included
+    # What it reads, and the ranks that have opened that. Streams that reconnect bring both back after a restart.
+    navigators: dict[Reading, Navigator] = field(default_factory=dict)
+    ranks: dict[Reading, set[int]] = field(default_factory=dict)
+
+    def awaits(self, request: pb.Open) -> bool:
+        """Whether the request is the first of its rank for something that other ranks have opened."""
+        ranks = self.ranks.get(reading_of(request))
+        return ranks is not None and request.rank not in ranks
+
+
+def reading_of(request: pb.Open) -> Reading:
+    return request.split, request.evaluation, request.world_size, request.recipe.text
 
 
 def job_name(request: pb.Open, recipe: Recipe) -> str:
     seed = request.seed if request.HasField("seed") else recipe.seed
     seed = request.checkpoint.seed if request.HasField("checkpoint") else seed
     return request.job or f"{recipe.name[:128]}-{request.split[:64]}-seed{seed}-world{request.world_size}"
+
+
+def separate_name(request: pb.Open, recipe: Recipe) -> str:
+    """For a run of an edited recipe, while a run of the earlier one holds the default name."""
+    return f"{job_name(request, recipe)}-{request.recipe.local_digest[:4].hex()}"
 
 
 def is_alone(request: pb.Open) -> bool:
@@ -96,6 +115,7 @@ def is_alone(request: pb.Open) -> bool:
 class Jobs:
     def __init__(self) -> None:
         self.open: dict[JobKey, Job] = {}
+        self._resting: dict[JobKey, tuple[Job, float]] = {}  # with no calls, and since when
         self.totals = Totals()
         # Consumers that have gone, until their last places are stored: the last one of each split and seat.
         self.departed: dict[JobKey, dict[tuple[str, bool, Seat], Consumer]] = {}
@@ -105,12 +125,19 @@ class Jobs:
         """The open job of which the request is another rank."""
         if request.job or is_alone(request):
             return self.open.get((scope, request.job))
-        jobs = (job for job in self.open.values() if job.scope == scope)
-        return next((job for job in jobs if job.name == job_name(request, job.recipe)), None)
+        jobs = [job for job in self.open.values() if job.scope == scope]
+        named = (job for name in (separate_name, job_name) for job in jobs if job.name == name(request, job.recipe))
+        return next(named, None)
 
     def enter(self, scope: str, request: pb.Open, recipe: Recipe) -> Job:
+        """A rank drops its calls when it forks, so a job with none may still be starting. A rank that opens afresh
+        for the second time shows that it is not."""
         name = job_name(request, recipe)
-        job = self.open.setdefault((scope, name), Job(scope, name, recipe, request.recipe.local_digest))
+        job, _ = self._resting.pop((scope, name), (None, 0))
+        if not (job and job.recipe == recipe and (request.identity or job.awaits(request))):
+            job = Job(scope, name, recipe, request.recipe.local_digest)
+        job = self.open.setdefault((scope, name), job)
+        job.ranks.setdefault(reading_of(request), set()).add(request.rank)
         if not job.calls:
             log.info("A job opened.", extra={"recipe": scope, "job": name, "world_size": request.world_size})
         job.calls += 1
@@ -126,6 +153,12 @@ class Jobs:
         if not job.calls:
             del self.open[job.scope, job.name]
             log.info("A job closed.", extra={"recipe": job.scope, "job": job.name})
+            if any(len(ranks) < world_size for (_, _, world_size, _), ranks in job.ranks.items()):
+                self._resting[job.scope, job.name] = job, time.monotonic()
+
+    def forget_resting(self) -> None:
+        now = time.monotonic()
+        self._resting = {key: each for key, each in self._resting.items() if now - each[1] < _REST_SECONDS}
 
     def sightings(self) -> dict[JobKey, list[Consumer]]:
         """The loops that are here or were lately, as copies that any thread may read."""

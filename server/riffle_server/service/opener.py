@@ -69,7 +69,7 @@ class Opener:
             scan = job.scans[asked] = Scan(self._scans, partial(self._find, job.scope, recipe, request, saved))
         return scan
 
-    def place(self, navigator: Navigator, request: pb.Open, saved: Saved | None) -> Standing:
+    def place(self, scope: str, navigator: Navigator, request: pb.Open, saved: Saved | None) -> Standing:
         geometry = Geometry(
             request.world_size,
             request.batch_size,
@@ -87,6 +87,9 @@ class Opener:
             case "reweight":
                 weights = {normal_name(name): _weight(name, text) for name, text in request.reweight.by_name.items()}
                 standing = navigator.reweight(geometry, standing, weights)
+        with self._lock:  # its job may have held on to it while it was forgotten here
+            self._known.setdefault((scope, navigator.contents.identity), navigator)
+            self._used_at[navigator] = time.monotonic()
         self._engine.shelf(standing.course)
         return standing
 

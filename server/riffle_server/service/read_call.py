@@ -7,6 +7,7 @@ import contextlib
 import os
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
@@ -22,7 +23,7 @@ from riffle_server.engine.spans import Seat
 from riffle_server.order.keys import key
 from riffle_server.recipe.values import Recipe
 from riffle_server.service.frames import Delivery, Packager, SharedSlots
-from riffle_server.service.jobs import Consumer, Job
+from riffle_server.service.jobs import Consumer, Job, is_alone, reading_of, separate_name
 from riffle_server.service.recipes import Located
 from riffle_server.service.requests import MAX_BATCH, MAX_WORKERS, Stopping, check_open, parse, sendable
 from riffle_server.service.run_ahead import Allowance
@@ -41,6 +42,7 @@ class ReadCall:
         self._orders: asyncio.Queue[pb.Request] = asyncio.Queue(2)
         self._credit = asyncio.Semaphore(0)
         self._ended: asyncio.Future[RiffleError] = asyncio.get_running_loop().create_future()
+        self._warnings: list[str] = []
         self._consumer: Consumer | None = None
         self._feed: Feed[Delivery] | None = None
 
@@ -124,6 +126,7 @@ class ReadCall:
         slots = self._offer_memory(allowance)
         opened = await self._patiently(state.opener.quickly(lambda: _describe(standing)))
         opened.MergeFrom(pb.Opened(job=job.name, replica=state.replica, span_steps=allowance.span_steps))
+        opened.warnings.extend(self._warnings)
         if slots:
             opened.shared_memory.CopyFrom(slots.offer)
         await self._context.write(pb.Reply(opened=opened).SerializeToString())
@@ -147,20 +150,44 @@ class ReadCall:
         recipe = navigator.contents.recipe if navigator else await self._recipe(located, request)
         job = self._state.jobs.enter(located.scope, request, recipe)
         self._cleanup.callback(lambda: self._state.jobs.leave(job, self._consumer))
+        if not saved and not is_alone(request):
+            navigator = job.navigators.get(reading_of(request))
         if navigator is None:
             scan = opener.scan(job, recipe, request, saved)
             navigator = await self._patiently(scan.result(), scan.progress)
-        return job, await self._patiently(opener.quickly(lambda: opener.place(navigator, request, saved)))
+        standing = await self._patiently(opener.quickly(partial(opener.place, job.scope, navigator, request, saved)))
+        job.navigators.setdefault(reading_of(request), navigator)
+        return job, standing
 
     async def _recipe(self, located: Located, request: pb.Open) -> Recipe:
-        """A late rank takes its job's recipe, whatever has become of the served file."""
-        quickly = self._state.opener.quickly
+        """A late rank takes its job's recipe, whatever has become of the served file, but never in silence."""
+        served: Recipe | RecipeError
+        try:
+            served = await self._patiently(self._state.opener.quickly(located.load))
+        except RecipeError as error:
+            served = error
         job = self._state.jobs.joined_by(located.scope, request) if request.recipe.name else None
-        if job is None:
-            return await self._patiently(quickly(located.load))
-        if request.recipe.local_digest not in (b"", job.local_digest):
-            await self._patiently(quickly(located.check))
-        return job.recipe
+        if job and (served == job.recipe or request.recipe.local_digest in (b"", job.local_digest)):
+            if served != job.recipe:
+                self._warnings.append(
+                    f"The server's recipe {job.scope!r} has changed, but job {job.name!r} is open and keeps the one "
+                    "that it began with. If this is a new run, give it a `job` name of its own."
+                )
+            request.job = job.name
+            return job.recipe
+        if isinstance(served, RecipeError):
+            raise served
+        if job and request.job:
+            raise RecipeError(
+                f"job {job.name!r} is open with an earlier version of recipe {job.scope!r} than your file. Give a new "
+                "run a `job` name of its own, or restore the file to join this one."
+            )
+        if job:
+            request.job = separate_name(request, served)
+            self._warnings.append(
+                f"Job {job.name!r} reads an earlier version of the recipe, so this is a separate job."
+            )
+        return served
 
     def _offer_memory(self, allowance: Allowance) -> SharedSlots | None:
         if not self._context.peer().startswith("unix") or allowance.is_large or not hasattr(os, "memfd_create"):
@@ -189,7 +216,7 @@ class ReadCall:
             delivery = await self._patiently(feed.next())
             consumer.unacknowledged.append(delivery.before)
             await self._deliver(delivery)
-            del delivery  # or it would keep its blocks while the consumer stalls
+            del delivery
             if start.once:
                 await asyncio.Future()
 

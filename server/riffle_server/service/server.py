@@ -93,6 +93,7 @@ async def _repeat(
 async def _tidy(state: ServerState) -> None:
     state.rates.roll(state.totals())
     state.jobs.roll_rates()
+    state.jobs.forget_resting()
     state.opener.forget_idle()
     for read in state.reads:
         read.check_access()

@@ -82,7 +82,7 @@ class ServerState:
         self.engine = Engine(resources.memory, self.catalog.cache, resources.reread)
         self.jobs = Jobs()
         self.opener = Opener(self.catalog, self.engine, self.jobs)
-        self.run_ahead = RunAhead(self.engine.budget)
+        self.run_ahead = RunAhead(self.engine)
         self.replica = secrets.randbits(64)
         self.reads: set[OpenRead] = set()
         self.is_stopping = False
