@@ -7,7 +7,6 @@ worker's next batch, and the first to each worker carries the stream. So workers
 from __future__ import annotations
 
 import itertools
-import os
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -17,9 +16,7 @@ import torch
 import torch.utils.data
 
 from riffle._batch import Batch
-from riffle._connection import _hang_up_all
 from riffle._errors import RiffleError
-from riffle._fork import wait_for_grpc
 from riffle._stream import Stream
 from riffle._tensors import pinned
 
@@ -146,7 +143,3 @@ class _Reader(torch.utils.data.Dataset[Any]):
 
 def _unchanged(result: Any) -> Any:
     return result
-
-
-os.register_at_fork(before=wait_for_grpc)  # the later of these runs first
-os.register_at_fork(before=_hang_up_all)
