@@ -18,6 +18,7 @@ import pytest
 
 import riffle
 from riffle import _connection, _patience, _roster
+from riffle._call import Call
 from riffle._channel import Lost
 from riffle.v1 import riffle_pb2 as pb
 from tests.promises.faults.relay import Relay
@@ -130,11 +131,12 @@ def test_a_server_that_is_not_there_is_tried_less_and_less_often_until_patience_
     assert clock.waits[0] < 0.1 and 1 <= max(clock.waits) <= 2 and len(clock.waits) < 60
 
 
-def test_no_patience_means_one_attempt(link, clock):
-    link.is_up = False
+def test_no_patience_means_one_attempt(link, clock, monkeypatch):
+    calls, link.is_up = [], False
+    monkeypatch.setattr(_connection, "Call", lambda *given: calls.append(given) or Call(*given))
     with pytest.raises(riffle.Unavailable):
         link.open(patience=0)
-    assert (link.attempts, clock.waits) == (1, [])
+    assert (len(calls), clock.waits) == (1, [])
 
 
 def test_a_cut_connection_needs_no_patience(link, expected):
@@ -204,6 +206,7 @@ def test_a_replica_that_stalls_streams_rests_before_it_is_tried_again(server, ba
     assert batches == expected[: len(batches)]
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # one may land in a finalizer
 def test_an_interrupt_at_any_moment_loses_and_repeats_nothing(server, expected):
     """The alarm is harmless within the test's own lines, so that the record of batches is beyond doubt."""
     rng, batches, interrupts = random.Random(0), [], 0

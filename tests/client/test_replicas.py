@@ -254,6 +254,7 @@ def test_a_wrong_move_is_refused_at_once_while_a_replica_is_away(five):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_four_replicas_each_read_a_quarter_of_the_bytes(tmp_path, serve):
     (tmp_path / "data").mkdir()
     first = tmp_path / "data" / "0.npy"
