@@ -1,5 +1,7 @@
 """Riffle streams mixed and shuffled training data, and resumes it exactly."""
 
+from importlib import import_module as _import_module
+
 from riffle._batch import Batch
 from riffle._dataset import Dataset
 from riffle._errors import AccessDenied, CheckpointError, DataError, RecipeError, RiffleError, Unavailable
@@ -18,3 +20,10 @@ __all__ = [
     "Stream",
     "Unavailable",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """An adapter is imported when it is first named, so that `import riffle` loads no framework."""
+    if name not in ("torch", "hf", "lightning", "ray"):
+        raise AttributeError(f"module 'riffle' has no attribute {name!r}")
+    return _import_module(f"riffle.{name}")

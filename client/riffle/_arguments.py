@@ -62,7 +62,9 @@ def set_rank(request: pb.Open, rank: int | None, world_size: int | None) -> None
         rank = rank or 0
         log.info("Streaming as rank %s of %s (%s).", rank, world_size, origin)
     request.world_size = whole_number("world_size", world_size, 1)
-    request.rank = whole_number("rank", rank, 0, request.world_size - 1)
+    request.rank = whole_number("rank", rank)
+    if request.rank >= request.world_size:
+        raise RecipeError(f"rank is {rank}, but world_size is {world_size}. Ranks count from 0, up to world_size - 1.")
 
 
 def spans_machines(world_size: int) -> bool:

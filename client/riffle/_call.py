@@ -23,6 +23,7 @@ from riffle._server import Server
 from riffle.v1 import riffle_pb2 as pb
 
 SILENCE_SECONDS = 8.0  # a server that owes an answer speaks every second
+_REPORT_SECONDS = 0.5
 _DATA_START = 8
 
 
@@ -38,6 +39,7 @@ class Call:
         self._requests: queue.SimpleQueue[pb.Request | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[pb.Reply | Received | Exception] = queue.SimpleQueue()
         self._shared: np.ndarray | None = None
+        self.loop_step: list[int] = []  # holds the loop's next step, once a stream reads from this call
         self._heard = 0  # counts replies, those that are only a part of a span included
         self._requests.put(pb.Request(open=request))
         self._closing: queue.SimpleQueue[bool] = queue.SimpleQueue()  # whether politely
@@ -108,7 +110,7 @@ class Call:
                 read: Any = channel.stream_stream("/riffle.v1.Riffle/Read", pb.Request.SerializeToString)
                 self._call = read(iter(self._requests.get, None), metadata=headers)
                 self._receiver.start()
-                politely = self._closing.get()
+                politely = self._report_until_closed()
                 self._requests.put(None)
                 if politely:
                     self._receiver.join(1.0)
@@ -116,6 +118,17 @@ class Call:
                 self._receiver.join(1.0)
         except Exception as error:
             self._replies.put(error)
+
+    def _report_until_closed(self) -> bool:
+        """Tells the server the loop's step between spans too, so that its status is right when the loop stands still."""
+        reported = None
+        while True:
+            try:
+                return self._closing.get(timeout=_REPORT_SECONDS)
+            except queue.Empty:
+                if self.loop_step and self.loop_step[0] != reported:
+                    reported = self.loop_step[0]
+                    self.send(ack=pb.Ack(step=reported))
 
     def _receive(self) -> None:
         try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import re
+from collections.abc import Mapping
 
 from google.protobuf.message import DecodeError
 
@@ -28,6 +29,8 @@ def encode(message: Checkpoint) -> str:
 
 
 def decode(text: object) -> Checkpoint:
+    if isinstance(text, Mapping):
+        raise CheckpointError('a checkpoint is a str, not a dict. Pass its "checkpoint", or use `load_state_dict`.')
     if not isinstance(text, str):
         raise CheckpointError(
             f"a checkpoint is a str, not a {type(text).__name__}. Pass `batch.checkpoint` as it was saved."
@@ -44,6 +47,11 @@ def decode(text: object) -> Checkpoint:
                 return Checkpoint.FromString(body)
         except (ValueError, DecodeError):
             pass
+    if len(text) < 200 and not text.startswith("riffle"):
+        raise CheckpointError(
+            f'{text[:80]!r} is not a checkpoint, or is a damaged one: they begin with "riffle{_VERSION}_". For a file, '
+            "pass what it holds. For the label of a commit, pass `stream.commits()[label]`."
+        )
     raise CheckpointError(
         f"the checkpoint {text[:24]!r}... ({len(text):,} characters) is damaged, cut short or not from Riffle. "
         "Use an earlier one, and store each whole."

@@ -51,15 +51,22 @@ Server.__module__ = "riffle"
 
 
 def server_for(server: Server | str | None) -> Server:
-    """What an address leaves unsaid comes from the environment."""
-    if isinstance(server, Server):
-        return server
-    found = {
-        name: os.environ.get(f"RIFFLE_{name.upper()}") or None for name in ("server", "secret", "ca", "cert", "key")
-    }
+    """What the argument leaves unsaid comes from the environment."""
+    if not isinstance(server, Server):
+        server = Server((_variable("server") or PRIVATE) if server is None else server)
     try:
-        patience = float(text) if (text := os.environ.get("RIFFLE_PATIENCE")) else None
+        patience = float(text) if (text := _variable("patience")) else None
     except ValueError:
         raise RecipeError(f"RIFFLE_PATIENCE is {text!r}. Give a number of seconds.") from None
-    default = found.pop("server") or PRIVATE
-    return Server(default if server is None else server, patience=patience, **found)
+    return Server(
+        server.address,
+        secret=_variable("secret") if server.secret is None else server.secret,
+        ca=server.ca or _variable("ca"),
+        cert=server.cert or _variable("cert"),
+        key=server.key or _variable("key"),
+        patience=patience if server.patience is None else server.patience,
+    )
+
+
+def _variable(name: str) -> str | None:
+    return os.environ.get(f"RIFFLE_{name.upper()}") or None

@@ -28,8 +28,6 @@ from riffle.v1.checkpoint_pb2 import Checkpoint
 
 log = logging.getLogger("riffle")
 
-_ACK_SECONDS = 0.5
-
 
 class Stream:
     """Batches of a recipe for one rank. One `for` loop runs to the end of the current epoch.
@@ -83,7 +81,7 @@ class Stream:
         self._skip = request.worker  # steps of other workers between the place and this one's next
         self._moves = self._epochs_ended = 0  # so that loops and loaders can tell that either has happened
         self._rewinds = False  # an evaluation that has begun starts again in the next loop
-        self._acked_at = self._waited = 0.0
+        self._loop_step = [0]  # the calls' own threads report it
         self._epoch_steps = 0
         self._warned: set[str] = set()
 
@@ -208,7 +206,7 @@ class Stream:
 
     def close(self) -> None:
         if self._finalizer.detach():
-            self._acknowledge(0)
+            self._connection.send(ack=pb.Ack(step=self.step))
             self._ready.clear()
             self._connection.close(politely=True)
 
@@ -269,8 +267,6 @@ class Stream:
             if not self._ready:
                 self._receive()
                 continue
-            if time.monotonic() - self._acked_at > _ACK_SECONDS:
-                self._acknowledge(0)
             # Python runs signal handlers only at calls and loops. With none from here to the yield, Ctrl-C cannot
             # come between counting a batch and handing it over.
             batch, span = self._ready[0], self._ready_span
@@ -278,6 +274,7 @@ class Stream:
             self._place, self._epoch_steps = batch._after, span.epoch_steps or self._epoch_steps
             self._skip = self._request.worker if span.ends_epoch else self._stride - 1
             self._epochs_ended += span.ends_epoch
+            self._loop_step[0] = self._place[1]
             yield batch
 
     def _receive(self) -> None:
@@ -293,6 +290,9 @@ class Stream:
         try:
             if not started:
                 connection.start(self._skip)
+                self._loop_step = [self.step]
+                for call in connection.calls:
+                    call.loop_step = self._loop_step
             parts = connection.receive()
             if parts is None:
                 return
@@ -302,8 +302,7 @@ class Stream:
                 self._place = span.checkpoint, span.checkpoint.step, span.checkpoint.position
                 self._epoch_steps, self._skip = span.epoch_steps, self._request.worker
                 self._epochs_ended += 1
-            self._waited += time.monotonic() - began
-            self._acknowledge(1)
+            connection.send(ack=pb.Ack(step=self.step, spans=1, waited_seconds=time.monotonic() - began))
             self._reading = True
         finally:
             if not self._reading:
@@ -321,10 +320,6 @@ class Stream:
         if span.ends_epoch and batches:
             batches[-1]._after = template, template.step, template.position
         return batches
-
-    def _acknowledge(self, spans: int) -> None:
-        self._connection.send(ack=pb.Ack(step=self.step, spans=spans, waited_seconds=self._waited))
-        self._acked_at, self._waited = time.monotonic(), 0.0
 
     def _open_at(self, checkpoint: Checkpoint | None) -> None:
         request = pb.Open()

@@ -50,7 +50,7 @@ class Order:
         self._lock = threading.Lock()
         # Each source costs a call in each chunk, and so does each round, which is short where blocks hold few samples.
         self._chunk_size = min(max(1 << 15, len(sources) << 8), 1 << 18, 256 * block_samples * len(sources))
-        self._chunk = lru_cache(min(64, _KEPT_POSITIONS // self._chunk_size))(self._compute_chunk)
+        self._chunk = lru_cache(min(512, _KEPT_POSITIONS // self._chunk_size))(self._compute_chunk)
 
     def samples(self, phase: Phase, positions: Ints) -> Samples:
         """The samples at `positions`, which never fall, and lie in `phase` or later."""

@@ -42,7 +42,7 @@ class Allowance:
 
 class RunAhead:
     def __init__(self, engine: Engine) -> None:
-        self._budget, self._cache = getattr(engine, "budget", engine), getattr(engine, "cache", self)
+        self._budget, self._cache = engine.budget, engine.cache
         self.reserved = 0
 
     def allowance(self, standing: Standing, seat: Seat, asked_steps: int = 0) -> Allowance:

@@ -56,3 +56,12 @@ def test_a_server_that_is_away_is_named_or_passed_over(server):
         assert isinstance(error, riffle.Unavailable)
         assert away in str(error)
         assert CliRunner().invoke(status, ["--server", f"{away},{server.address}"]).exit_code == 0
+
+
+def test_a_loop_that_stands_still_is_shown_where_it_stands(server):
+    def steps():
+        return [job["step"] for job in helpers.status(server.address)["jobs"] if job["job"] == "paused"]
+
+    with riffle.Stream("mix", 2, server=server.address, job="paused") as stream:
+        take(stream, 7)
+        helpers.eventually(lambda: steps() == [7])
