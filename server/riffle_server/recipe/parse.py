@@ -17,6 +17,7 @@ from riffle_server.recipe.values import Change, Group, Pack, Recipe
 
 _KEYS = (*LIST_KEYS, "seed", "mix", "by", "epoch", "schedule", "pack", *RECIPE_SETTINGS, "on_error", "accept_changes")
 _PACK_KEYS = ("length", "column", "method", "too_long", "shift", "eos", "pad")
+_KEYS_OF_MIX = {"temperature": "{temperature: 2}", "cap": "{temperature: 2, cap: 65_536}"}
 _CHANGES: tuple[Change, ...] = ("weights", "sources", "data")
 _UNITS: tuple[Literal["samples", "tokens"], ...] = ("samples", "tokens")
 _MAX_LENGTH = 1 << 24
@@ -68,6 +69,7 @@ def _is_json_data(text: str) -> bool:
 
 
 def _recipe(node: Node, base: str, name: str) -> Recipe:
+    _refuse_keys_of_mix(node)
     fields = node.fields(_KEYS, "a recipe such as `sources: [{path: data/}]`")
     parser = SourceParser(base)
     top = parser.group(node, fields, {})
@@ -85,6 +87,12 @@ def _recipe(node: Node, base: str, name: str) -> Recipe:
         accept_changes=_changes(changes) if (changes := fields.given("accept_changes")) else frozenset(),
         notes=(*parser.notes, *_idle_scales(top, scheduled_mix=any(entry.mix for entry in schedule))),
     )
+
+
+def _refuse_keys_of_mix(node: Node) -> None:
+    for key, example in _KEYS_OF_MIX.items():
+        if node.is_mapping and key in node.value:
+            raise Node(node.value[key], node.file_name).error(f"`{key}` belongs under `mix`, as in `mix: {example}`.")
 
 
 def _pack(node: Node) -> Pack | None:

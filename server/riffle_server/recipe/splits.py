@@ -43,6 +43,11 @@ def parse_splits(node: Node) -> Splits | None:
         return None
     if node.is_mapping:
         shares = {name: entry.number() for name, entry in by_split(node, _FORMS).items()}
+        if "train" not in shares:
+            raise node.error(
+                "`train` has no share, so no rows would be left to train on. Give every split its share, as in "
+                "{train: 0.9, validation: 0.1}."
+            )
     else:
         shares = dict(zip(_MEGATRON_SPLITS, _megatron_shares(node), strict=False))
     total = sum(shares.values())

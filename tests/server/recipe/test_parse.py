@@ -396,3 +396,17 @@ def test_the_recipes_in_the_reference_parse():
     assert len(examples) >= 4
     for example in examples:
         assert parse(example).notes == ()
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("splits: {validation: 0.1}", "{train: 0.9, validation: 0.1}"),
+        ('splits: {validation: "10%"}', "{train: 0.9, validation: 0.1}"),
+        ("temperature: 2", "line 2: `temperature` belongs under `mix`, as in `mix: {temperature: 2}`"),
+        ("cap: 100", "line 2: `cap` belongs under `mix`"),
+    ],
+)
+def test_a_likely_slip_is_shown_its_right_form(line, advice):
+    with pytest.raises(RecipeError, match=re.escape(advice)):
+        parse(f"sources: [a]\n{line}")
