@@ -11,7 +11,7 @@ from riffle_server.engine.contents import Contents
 from riffle_server.engine.course import Member, for_members, shares_at, weights_digest
 from riffle_server.engine.saved import Saved
 from riffle_server.order.timeline import Weighting
-from riffle_server.recipe.values import Change
+from riffle_server.recipe.values import Change, Recipe
 
 
 @dataclass(slots=True)
@@ -25,6 +25,7 @@ class Changes:
     new_data: list[int] = field(default_factory=list)
     new_weights: bool = False  # in the recipe, up to the checkpoint's position: they may still end as they did
     warnings: list[str] = field(default_factory=list)
+    differences: list[tuple[Change, str]] = field(default_factory=list)  # each with the word that accepts it
 
     @property
     def new_sources(self) -> bool:
@@ -32,10 +33,10 @@ class Changes:
 
 
 def accepted_changes(contents: Contents, members: Sequence[Member], saved: Saved) -> Changes:
-    """`members` are those of a run that starts afresh. Raises for a change that `accept_changes` does not name."""
+    """`members` are those of a run that starts afresh. Raises for changes that `accept_changes` does not name."""
     message, position = saved.message, saved.mark.position
     changes = _match_sources(members, saved)
-    _accept_sources(contents, changes, position)
+    _describe_sources(contents, changes, position)
     drop_out_changed = (saved.rules.epoch == "each_once") != (contents.recipe.epoch == "each_once")
     if changes.new_sources:
         changes.new_weights = past_changed = _stated_weights_differ(contents, changes.members, saved)
@@ -46,8 +47,10 @@ def accepted_changes(contents: Contents, members: Sequence[Member], saved: Saved
             contents, changes.members, position - 1
         )
     if past_changed or (drop_out_changed and not contents.evaluation):
-        _require(contents, "weights", "the weights, mix, schedule or `epoch: each_once` are not as in the checkpoint")
+        difference = "the weights, mix, schedule or `epoch: each_once` are not as in the checkpoint"
+        changes.differences.append(("weights", difference))
         changes.warnings.append(f"The weights change at position {position:,}. Each source goes on where it was.")
+    _refuse_unaccepted(contents.recipe, changes.differences)
     if changes.new_weights or changes.added or changes.removed or (changes.new_data and not message.reweighted):
         changes.weighting = for_members(changes.members, shares_at(contents, position)[-1][1].weighting)
         if message.reweighted:
@@ -80,17 +83,18 @@ def _match_sources(members: Sequence[Member], saved: Saved) -> Changes:
     return changes
 
 
-def _accept_sources(contents: Contents, changes: Changes, position: int) -> None:
+def _describe_sources(contents: Contents, changes: Changes, position: int) -> None:
     def names(places: list[int]) -> str:
         members = (changes.members[place] for place in places[:20])
         return ", ".join(each.key if each.source is None else contents.sources[each.source].name for each in members)
 
     for places, verb in ((changes.added, "added"), (changes.removed, "removed")):
         if places:
-            _require(contents, "sources", f"sources were {verb} since the checkpoint was made ({names(places)})")
+            difference = f"sources were {verb} since the checkpoint was made ({names(places)})"
+            changes.differences.append(("sources", difference))
             changes.warnings.append(f"Sources {verb} at position {position:,}: {names(places)}.")
     if changes.new_data:
-        _require(contents, "data", f"the data of {names(changes.new_data)} is not that of the checkpoint")
+        changes.differences.append(("data", f"the data of {names(changes.new_data)} is not that of the checkpoint"))
         changes.warnings.append(f"The data of {names(changes.new_data)} has changed, so a new pass of it starts.")
 
 
@@ -110,9 +114,10 @@ def _stated_weights_differ(contents: Contents, members: Sequence[Member], saved:
     )
 
 
-def _require(contents: Contents, change: Change, difference: str) -> None:
-    if change not in contents.recipe.accept_changes:
+def _refuse_unaccepted(recipe: Recipe, differences: Sequence[tuple[Change, str]]) -> None:
+    if refused := [text for change, text in differences if change not in recipe.accept_changes]:
+        words = sorted({*recipe.accept_changes, *(change for change, _ in differences)})
         raise CheckpointError(
-            f"{contents.recipe.name}: {difference}. Undo that, or add `{change}` to the recipe's "
-            f"`accept_changes`, as in `accept_changes: [{change}]`."
+            f"{recipe.name}: {'; '.join(refused)}. Undo that, or set `accept_changes: [{', '.join(words)}]` in the "
+            "recipe."
         )

@@ -36,6 +36,7 @@ class Navigator:
 
     def resume(self, geometry: Geometry, saved: Saved, seed: int | None = None) -> Standing:
         message, recipe = saved.message, self.contents.recipe
+        saved.check_recipe(recipe)
         if seed is None and recipe.seed != message.recipe_seed:
             seed = recipe.seed
         if seed not in (None, message.seed):
@@ -169,7 +170,12 @@ def _batch_warnings(saved: Saved, course: Course) -> Iterator[str]:
     widths = zip(saved.rules.widths or (), course.rules.widths or (), course.members, strict=False)
     if before and now and before != now:
         yield f"The global batch changes from {before:,} to {now:,} samples at step {step:,}."
-    elif bool(before) != bool(now) or any(old != new for old, new, member in widths if member.source is not None):
+    elif bool(before) != bool(now):
+        yield (
+            f"The checkpoint was made with single_source={not before}, but this stream has single_source={not now}, "
+            f"so the sources come in another order from step {step:,}."
+        )
+    elif any(old != new for old, new, member in widths if member.source is not None):
         yield f"The global batch changes at step {step:,}, and with it the order of the sources."
 
 

@@ -36,6 +36,17 @@ class Saved:
     def stretch(self) -> Stretch:
         return Stretch(self.rules, self.mark.phase)
 
+    def check_recipe(self, recipe: Recipe) -> None:
+        """Raises if the two share no source. Every other difference would then only mislead."""
+        states, keys = self.message.phase.sources, {source.key for source in recipe.sources}
+        if "sources" not in recipe.accept_changes and keys.isdisjoint(state.key for state in states):
+            names = [state.key for state in states if not state.removed]
+            raise CheckpointError(
+                f"the checkpoint is from another recipe: {recipe.name} has none of its sources "
+                f"({', '.join(names[:20])}{' and more' * (len(names) > 20)}). Use the recipe that it was made with. "
+                "If you did replace or rename every source, add `sources` to the recipe's `accept_changes`."
+            )
+
     def check_phase(self) -> None:
         """Raises unless the mark lies in its phase. This computes some of the order, so reading does not do it."""
         mark, stretch = self.mark, self.stretch
@@ -122,6 +133,7 @@ def lap_fits(mark: Mark) -> bool:
 def pins_for(recipe: Recipe, split: str, evaluation: bool, saved: Saved, *, strict: bool = False) -> dict[str, Pin]:
     """The snapshots that a resume must find. `strict` ignores `accept_changes`."""
     message = saved.message
+    saved.check_recipe(recipe)
     if (message.split, message.evaluation) != (split, evaluation):
         raise CheckpointError(
             f"the checkpoint was made with split={message.split!r} and evaluation={message.evaluation}, but this "
