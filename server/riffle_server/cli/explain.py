@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections.abc import Iterator
@@ -104,8 +103,16 @@ def explain(
 
 
 def _saved(text: str) -> Saved:
-    with contextlib.suppress(OSError, ValueError), Path(text).open("rb") as file:
-        raw = file.read(_MOST_CHECKPOINT_BYTES)
+    try:
+        with Path(text).open("rb") as file:
+            raw = file.read(_MOST_CHECKPOINT_BYTES)
+    except (OSError, ValueError) as error:
+        if not re.fullmatch(r"\W*riffle\d+_[^./]*", text):
+            cause = "does not exist" if isinstance(error, FileNotFoundError) else "cannot be read"
+            raise CheckpointError(
+                f"the file {text[:200]!r} {cause}. Give --checkpoint a checkpoint, or a file that holds one."
+            ) from None
+    else:
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
     return read_checkpoint(_checkpoint.decode(text))
 
@@ -142,8 +149,10 @@ def _rows_named(contents: Contents, name: str, number: int) -> list[Row]:
         for source, snapshot in enumerate(contents.snapshots)
         for index, each in enumerate(snapshot.reader.shards)
     ]
-    whole = name, os.path.abspath(name)  # noqa: PTH100, since resolving would follow links
-    named = [each for each in shards if each[1] in whole] or [each for each in shards if each[1].endswith(f"/{name}")]
+    spellings = name, f"{name.removesuffix('.bin')}.idx"  # a Megatron pair is listed under its index
+    whole = {*spellings, *map(os.path.abspath, spellings)}  # resolving would follow links
+    ends = tuple(f"/{spelling}" for spelling in spellings)
+    named = [each for each in shards if each[1] in whole] or [each for each in shards if each[1].endswith(ends)]
     if not named:
         raise RecipeError(
             f'split "{contents.split}" has no shard {name!r}. Give a name or path such as {shards[0][1]}.'

@@ -171,6 +171,7 @@ def _report(result: Plan, name: str, resources: Resources) -> list[str]:
         "",
         *[lines[0], rule, *lines[1:-1], rule, lines[-1]],
         "",
+        "The drawn counts are estimates from the shares.",
         f"The shuffle holds {format_size(result.window_bytes)} at once. --memory is {format_size(resources.memory)}.",
     ]
 

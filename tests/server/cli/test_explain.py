@@ -259,8 +259,16 @@ def test_changed_weights_are_refused_even_where_a_resume_would_accept_them(tmp_p
         (["--row", "0.jsonl:1"], riffle.RecipeError, "no shard"),
         (["--row", "b0.jsonl:9"], riffle.RecipeError, "has 9 rows"),
         (["--steps", "1", "--checkpoint", "riffle1_abc"], riffle.CheckpointError, "damaged"),
+        (["--steps", "1", "--checkpoint", "ck.tx"], riffle.CheckpointError, "'ck.tx' does not exist"),
     ],
 )
 def test_a_wrong_question_is_refused(tmp_path, flags, error, message):
     with pytest.raises(error, match=message):
         run_here("explain", write_mix(tmp_path), *flags)
+
+
+def test_either_file_of_a_megatron_pair_names_its_rows(tmp_path):
+    source = write_megatron(tmp_path / "tokens", [[5, 6], [7, 8, 9]])
+    recipe = write_recipe(tmp_path / "mix.yaml", {"sources": [source]})
+    for name in ("tokens.idx", "tokens.bin", tmp_path / "tokens.bin"):
+        assert [row for *_, row in explained(recipe, "--row", f"{name}:1")] == ["tokens.idx:1"]

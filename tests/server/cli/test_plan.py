@@ -146,3 +146,7 @@ def test_a_plot_without_matplotlib_gives_the_install_command(recipe, tmp_path, m
 
     with pytest.raises(riffle.RiffleError, match=r"riffle-data\[plot\]"):
         run_here("plan", recipe(), "--plot", tmp_path / "plan.png")
+
+
+def test_the_report_calls_the_drawn_counts_estimates(recipe):
+    assert "drawn counts are estimates" in str(run_here("plan", recipe()))
