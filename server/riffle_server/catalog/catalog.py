@@ -86,7 +86,7 @@ class Catalog:
         self._check_room(snapshots)
         notes = [*recipe.notes, *(note for listing in listings for note in listing.notes)]
         notes += [note for pair in zip(sources, listings, strict=True) for note in _unused_shares(*pair)]
-        notes += [f"Left out a damaged shard: {damage}" for snapshot in snapshots for damage in snapshot.damage]
+        notes += [note for snapshot in snapshots for note in snapshot.notes]
         if lacking:
             notes.append(f'Left out of the evaluation, for lack of a split "{split}": {", ".join(lacking)}.')
         return Found(tuple(selection.source for selection in selections), snapshots, tuple(notes))
@@ -204,11 +204,17 @@ def _lacking_split(recipe: Recipe, split: str, lacking: list[str], listings: lis
     each = [_splits_of(source, listing) for source, listing in zip(recipe.sources, listings, strict=True)]
     common = [name for name in each[0] if all(name in names for names in each)]
     source, listing = next(pair for pair in zip(recipe.sources, listings, strict=True) if pair[0].name in lacking)
-    example = next(iter(listing.splits.values()))[0].name
+    # Any other file would be held-out rows offered for training, or training rows offered as held out.
+    spare = listing.splits.get("development") if canonical_split(split) == "train" else None
+    example = f".../{spare[0].name}" if spare else "FILES"
+    fixes = ["ask for one of those"] * bool(common)
+    if listing.splits.get("train"):
+        fixes.append("divide the training rows with `splits`")
+    fixes.append(f'name the files, as in `path: {{{split}: {example}}}` for "{source.name}"')
+    fix = ", or ".join(fixes)
     return (
         f'{recipe.name}: there is no split "{split}" in {", ".join(lacking[:20])}{" and more" * (len(lacking) > 20)}. '
-        f"Splits that all sources have: {', '.join(common) or 'none'}. Ask for one of those, add `splits`, or name the "
-        f'files, as in `path: {{{split}: .../{example}}}` for "{source.name}".'
+        f"Splits that all sources have: {', '.join(common) or 'none'}. {fix[0].upper()}{fix[1:]}."
     )
 
 

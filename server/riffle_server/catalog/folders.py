@@ -16,7 +16,7 @@ from riffle_server.catalog.finder import Found, join, relative_to
 from riffle_server.catalog.folder_indexes import FolderIndexes
 from riffle_server.catalog.manifests import is_manifest, is_named_manifest
 from riffle_server.catalog.patterns import glob_for
-from riffle_server.catalog.recognition import Recognizer, missing_index, missing_tokens, other_half
+from riffle_server.catalog.recognition import Recognizer, missing_index, missing_tokens, other_half, refuse_spreadsheet
 from riffle_server.catalog.split_names import hub_prefix, splits_in, splits_named
 from riffle_server.formats.registry import how_to_name_a_format
 from riffle_server.recipe.paths import last_part, shown
@@ -183,6 +183,7 @@ class Folder:
         else:
             unknown = [name for kind, names in kinds.items() if kind.startswith(".") for name in names]
             if unknown and not (kinds := _without(kinds, unknown)):
+                refuse_spreadsheet(f"{self._root.rstrip('/')}/{unknown[0]}")
                 raise RecipeError(
                     f"the format of the files in {shown(self._root)}, such as {unknown[0]}, cannot be told from their "
                     f"names or content. {how_to_name_a_format()}"

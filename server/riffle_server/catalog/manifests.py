@@ -62,6 +62,8 @@ def manifest_entries(finder: Finder, file: FileInfo) -> list[tuple[str, str]]:
         )
     text = decode_text(finder.head(file, MAX_BYTES))
     lines = _lines(text)
+    if not lines and name.lower().endswith(_YAML):
+        raise RecipeError(f"{name} is empty. Write a recipe such as `sources: [{{path: data/}}]`, or a list of paths.")
     if not lines:
         raise RecipeError(f"manifest {name} lists nothing. Write one path on each line.")
     if "\0" in text:

@@ -46,6 +46,7 @@ class Recognizer:
                 raise missing_index(file)
         name = self.stated or self.guess(file) or self.by_content(file)
         if name is None:
+            refuse_spreadsheet(file.path)
             raise RecipeError(
                 f"the format of {shown(file.path)} cannot be told from its name or content. {how_to_name_a_format()}"
             )
@@ -71,6 +72,11 @@ def other_half(file: FileInfo, lookup: Lookup) -> FileInfo | None:
     """The .idx of a .bin, or the .bin of an .idx."""
     suffix = ".idx" if file.path.lower().endswith(".bin") else ".bin"
     return lookup(file.path[:-4] + suffix) or lookup(file.path[:-4] + suffix.upper())
+
+
+def refuse_spreadsheet(path: str) -> None:
+    if last_part(path).lower().endswith((".xlsx", ".xls", ".xlsm", ".xlsb", ".ods")):
+        raise RecipeError(f"{shown(path)} is a spreadsheet, which Riffle does not read. Save it as CSV.")
 
 
 def missing_tokens(index: FileInfo) -> DataError:

@@ -204,7 +204,10 @@ class Resolver:
             return missing_index(tokens)
         neighbours = list(self._finder.files_in(folder_of(path)))[:2000]
         start = "the manifest's" if self._line else "the recipe's"
-        fix = suggestion(last_part(path), neighbours) or f"Correct the path; a relative one starts at {start} folder."
+        advice = f"Correct the path; a relative one starts at {start} folder."
+        if is_url(path):
+            advice = "Check the name of the bucket or host, and the rest of the URL."
+        fix = suggestion(last_part(path), neighbours) or advice
         return RecipeError(f"{shown(path)}{origin} does not exist. {fix.strip()}")
 
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from riffle_server.catalog import records
 from riffle_server.catalog.blocks import Blocks
+from riffle_server.catalog.disagreements import disagreements
 from riffle_server.catalog.parts import Part, ShardParts
 from riffle_server.catalog.pieces import PieceReader
 from riffle_server.formats.base import TokenFormat
@@ -148,6 +149,11 @@ class Snapshot:
     @cached_property
     def is_token_files(self) -> bool:
         return all(isinstance(each.shard.format, TokenFormat) for each in self.reader.shards)
+
+    @cached_property
+    def notes(self) -> tuple[str, ...]:
+        damaged = (f"Left out a damaged shard: {cause}" for cause in self.damage)
+        return *damaged, *disagreements(self.reader.pieces.source, [each.shard for each in self.reader.shards])
 
     @cached_property
     def shard_facts(self) -> list[tuple[str, int, int, str]]:

@@ -14,7 +14,7 @@ from riffle_server.formats.arrays import dtype_to_json
 from riffle_server.formats.hdf5_chunks import can_undo
 from riffle_server.formats.hdf5_files import load_h5py
 from riffle_server.formats.limits import MAX_COLUMNS, MAX_ROW_BYTES
-from riffle_server.formats.named_arrays import choose_columns, is_named
+from riffle_server.formats.named_arrays import check_names, choose_columns, is_named
 from riffle_server.storage.files import File
 
 SMALL_CHUNK_BYTES = 4 << 10
@@ -42,9 +42,10 @@ def find_datasets(root: Any, file: File, names: Sequence[str]) -> dict[str, Data
     root.id.links.visit(lambda name, info: links.append((name, info.type)), info=True)
     if len(links) > MAX_COLUMNS:
         raise DataError(f"{file.path} has over {MAX_COLUMNS:,} datasets and groups. Store samples as rows of a few.")
+    named = [(link.decode("utf-8", "backslashreplace"), link, kind) for link, kind in sorted(links)]
+    check_names(names, [name for name, *_ in named], file.path, "datasets")
     found = {}
-    for link, kind in sorted(links):
-        name = link.decode("utf-8", "backslashreplace")
+    for name, link, kind in named:
         if kind == h5py.h5l.TYPE_SOFT or (names and not is_named(name, names)):
             continue  # a soft link is a second name, and could lead through another file
         if kind != h5py.h5l.TYPE_HARD:

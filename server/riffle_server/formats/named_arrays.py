@@ -25,6 +25,17 @@ def is_named(name: str, names: Sequence[str]) -> bool:
     return any(name == wanted or name.startswith(f"{wanted}/") for wanted in names)
 
 
+def check_names(names: Sequence[str], present: Sequence[str], path: str, option: str) -> None:
+    """Raises for a name that is none of those `present` in the file."""
+    for wanted in names:
+        if not any(is_named(name, [wanted]) for name in present):
+            listed = ", ".join(present[:40]) + " and more" * (len(present) > 40)
+            raise DataError(
+                f"{path} has no array of rows named {wanted!r}. It has: {listed or 'none'}. "
+                f"Correct the format's option `{option}`."
+            )
+
+
 def choose_columns(shapes: Shapes, names: Sequence[str], path: str, format_name: str, option: str) -> list[str]:
     """The arrays of one length. `shapes` has no scalars, and if there are `names`, only what they ask for."""
     for wanted in names:

@@ -178,3 +178,56 @@ def test_a_second_start_reads_no_shard_and_a_pass_opens_each_at_most_twice(tmp_p
     assert (snapshot.rows, COUNTERS.opens, COUNTERS.requests) == (edges[-1], opens, requests)
     assert values(snapshot, "id") == list(range(edges[-1]))
     assert shards / 2 < COUNTERS.opens - opens <= 2 * shards
+
+
+@pytest.mark.parametrize(("other", "offered"), [("val", "FILES"), ("development", ".../development.jsonl")])
+def test_held_out_files_are_not_offered_for_training(tmp_path, scan, other, offered):
+    for name in ("test", other):
+        write_jsonl(tmp_path / "data" / f"{name}.jsonl", [{"id": 0}])
+    with pytest.raises(RecipeError, match='no split "train"') as error:
+        scan(tmp_path / "data")
+    assert f"{{train: {offered}}}" in str(error.value)
+    assert "`splits`" not in str(error.value)
+
+
+def test_array_shards_that_disagree_are_noted(tmp_path):
+    write_hdf5(tmp_path / "part0.h5", {"x": np.zeros((4, 3)), "labels": np.arange(4)})
+    write_hdf5(tmp_path / "part1.h5", {"x": np.zeros((4, 3))})
+    write_hdf5(tmp_path / "part2.h5", {"x": np.zeros((4, 5))})
+    write_jsonl(tmp_path / "a.jsonl", [{"x": 0}])
+    write_jsonl(tmp_path / "b.jsonl", [{"y": 0}])
+    catalog = Catalog(Store(str(tmp_path / "_state")), Cache(tmp_path / "_cache", 1 << 30))
+
+    def notes(pattern, **source):
+        return catalog.find(parse_recipe(recipe_of(tmp_path / pattern, source), "/", "mix"), "train").notes
+
+    missing, shapes = notes("*.h5")
+    assert "column `labels` is in only 1 of 3 shards, such as part0.h5" in missing
+    assert "column `x` has rows of shape [3] in part0.h5, but [5] in part2.h5" in shapes
+    assert notes("part[01].h5", columns=["x"]) == notes("*.jsonl") == ()
+
+
+def test_a_mistyped_dataset_is_told_those_that_exist(tmp_path, scan):
+    path = write_hdf5(tmp_path / "a.h5", {"images": np.zeros((4, 3)), "labels": np.arange(4)})
+    with pytest.raises(DataError, match=r"named 'lables'\. It has: images, labels\."):
+        scan(path, {"format": {"name": "hdf5", "datasets": ["lables"]}})
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "path", "advice"),
+    [
+        ("data/a.xlsx", b"PK\x03\x04\0\0", "data/a.xlsx", "Save it as CSV"),
+        ("data/a.XLS", b"\xd0\xcf\x11\xe0\0\0", "data", "Save it as CSV"),
+        ("mix.yaml", b"", "mix.yaml", "mix.yaml is empty. Write a recipe"),
+    ],
+)
+def test_a_file_that_is_no_data_is_told_what_to_become(tmp_path, scan, name, content, path, advice):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(RecipeError, match=advice):
+        scan(tmp_path / path)
+
+
+def test_a_missing_url_is_not_told_of_relative_paths(scan):
+    with pytest.raises(RecipeError, match=r"does not exist\. Check the name of the bucket"):
+        scan("memory://no-such-bucket/web/")
