@@ -120,7 +120,7 @@ class Call:
             self._replies.put(error)
 
     def _report_until_closed(self) -> bool:
-        """Tells the server the loop's step between spans too, so that its status is right when the loop stands still."""
+        """Tells the server the loop's step between spans too, so that its status holds when the loop stands still."""
         reported = None
         while True:
             try:

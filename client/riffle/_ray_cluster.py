@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import logging
 import sys
 from typing import Any
 
@@ -21,7 +22,7 @@ def join_cluster(address: str | None = None) -> Any:
 
     if not ray.is_initialized():
         try:
-            ray.init(address or "auto", log_to_driver=False, logging_level="ERROR")
+            ray.init(address or "auto", log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
             cause = str(error).strip().partition(". ")[0]
             raise Unavailable(

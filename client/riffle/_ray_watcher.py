@@ -7,6 +7,7 @@ and waits for minutes when its head is away. It runs by path and imports only Ra
 from __future__ import annotations
 
 import fcntl
+import logging
 import os
 import sys
 import threading
@@ -35,7 +36,7 @@ def replica_actors(name: str) -> dict[str, Any]:
 def _watch(roster: Path, name: str, cluster: str) -> None:
     import ray
 
-    ray.init(cluster, namespace=NAMESPACE, log_to_driver=False, logging_level="ERROR")
+    ray.init(cluster, namespace=NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
     addresses: dict[str, str | None] = {}
     questions: dict[str, Any] = {}  # at most one for each actor, or they would pile up while it restarts
     while True:

@@ -1,4 +1,4 @@
-"""Lists what programs may rely on, one fact a line. After adding to it, run `python -m tests.project.public_surface`."""
+"""What programs may rely on, one fact a line. After adding to it, run `python -m tests.project.public_surface`."""
 
 import importlib
 import inspect
@@ -44,7 +44,8 @@ def _protocol():
                 yield f"proto {message.name}.{field.name} = {field.number} {field.Label.Name(field.label)} {kind}"
         yield from (f"proto {each.name} = {each.number}" for enum in file.enum_type for each in enum.value)
         for call in (call for service in file.service for call in service.method):
-            yield f"rpc {call.name} {call.input_type} {call.output_type} {call.client_streaming} {call.server_streaming}"
+            streams = call.client_streaming, call.server_streaming
+            yield f"rpc {call.name} {call.input_type} {call.output_type} {streams}"
 
 
 def public_surface():

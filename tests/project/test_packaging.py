@@ -39,7 +39,10 @@ def test_an_installed_copy_runs_the_demo(tmp_path, programs, way):
 def test_the_core_passes_its_tests_at_the_lowest_declared_versions(tmp_path, programs):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    lowest = [re.sub(">=", "==", each) for each in project["dependencies"] + extras["hdf5"] + extras["tokenize"] + extras["plot"]]
+    lowest = [
+        re.sub(">=", "==", each)
+        for each in project["dependencies"] + extras["hdf5"] + extras["tokenize"] + extras["plot"]
+    ]
     run(programs / "pip", "install", f"{ROOT}[test]", *lowest, cwd=tmp_path)
 
     assert " passed" in run(programs / "pytest", "-q", "-n", "2", "-p", "no:cacheprovider", *CORE_TESTS, cwd=ROOT)

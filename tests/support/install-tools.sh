@@ -5,7 +5,7 @@ set -eu
 if [ -x .tools/bin/weed ]; then
     :
 elif command -v micromamba >/dev/null; then
-    micromamba create -q -y -p "$PWD/.tools" -c conda-forge seaweedfs grpcurl
+    micromamba create -q -y -p "$PWD/.tools" -c conda-forge seaweedfs grpcurl prometheus
 else
     echo "micromamba is missing, so the S3 tests use moto's server in place of SeaweedFS."
     "$BIN/pip" install -q "moto[server]"

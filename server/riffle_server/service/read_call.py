@@ -55,11 +55,12 @@ class ReadCall:
         first = parse(pb.Request, data if isinstance(data, bytes) else b"")
         if not first.HasField("open"):
             raise RecipeError("a Read call must begin with an Open.")
-        self._locate = lambda: locate(first.open.recipe)
+        self._locate: Callable[[], Located] = lambda: locate(first.open.recipe)
         located = self._locate()
         check_open(first.open)
         with self._cleanup:
             self._take_a_seat()
+            tasks: list[asyncio.Future[Any]]
             tasks = [asyncio.ensure_future(self._serve(located, first.open)), asyncio.ensure_future(self._listen())]
             try:
                 done, _ = await asyncio.wait([*tasks, self._ended], return_when=asyncio.FIRST_COMPLETED)
