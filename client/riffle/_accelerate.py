@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from accelerate import Accelerator
 from accelerate.state import GradientState
-from accelerate.utils import send_to_device
+from accelerate.utils import gather_object, recursively_apply, send_to_device
 
 from riffle._batch import Batch
-from riffle._errors import RecipeError
+from riffle._errors import RecipeError, RiffleError
 from riffle._stream import Stream
 from riffle.torch import DataLoader, IterableDataset
-from riffle.v1 import riffle_pb2 as pb
 
 
 def prepare(accelerator: Accelerator, loader: DataLoader | IterableDataset | Stream) -> PreparedLoader:
@@ -27,18 +28,13 @@ def prepare(accelerator: Accelerator, loader: DataLoader | IterableDataset | Str
         loader = DataLoader(loader.stream, loader.transform)
     elif not isinstance(loader, DataLoader):
         raise RecipeError(f"prepare was given a {type(loader).__name__}. Pass a riffle.torch.DataLoader or a Stream.")
-    layout, request = accelerator.parallelism_config, loader.stream._request
+    layout = accelerator.parallelism_config
     check_rank(loader.stream, accelerator, layout.tp_size * layout.cp_size if layout else 1)
-    if not request.evaluation:
+    if not loader.stream._request.evaluation:
         accelerator.register_for_checkpointing(loader)
-    elif request.world_size > 1 and request.last != pb.LAST_PAD:
-        raise RecipeError(
-            'Accelerate can only gather batches of one size. Give the evaluation stream last="pad", and '
-            "gather_for_metrics will leave the fillers out."
-        )
-    # An evaluation that takes one source at a time has fillers at the end of each.
-    device = accelerator.device if accelerator.device_placement else None
-    return PreparedLoader(loader, device, trims_every_step=request.evaluation and request.single_source)
+    # Its own can only cut fillers off the end of a step, and any rank's batch may have some.
+    accelerator.gather_for_metrics = functools.partial(_gather_for_metrics, accelerator)
+    return PreparedLoader(loader, accelerator, accelerator.device if accelerator.device_placement else None)
 
 
 def check_rank(stream: Stream, accelerator: Accelerator, processes_per_rank: int) -> None:
@@ -55,10 +51,13 @@ def check_rank(stream: Stream, accelerator: Accelerator, processes_per_rank: int
 class PreparedLoader:
     """Has the attributes of its loader too."""
 
-    def __init__(self, loader: DataLoader, device: Any, trims_every_step: bool = False) -> None:
-        self._loader, self._device, self._trims_every_step = loader, device, trims_every_step
-        # Accelerate reads these two. At the end, `accumulate` steps and `gather_for_metrics` keeps `remainder` samples.
-        self.end_of_dataloader, self.remainder = False, 0
+    remainder = 0  # Accelerate reads this, and `end_of_dataloader`, at which `accumulate` steps
+
+    def __init__(self, loader: DataLoader, accelerator: Accelerator, device: Any) -> None:
+        self._loader, self._accelerator, self._device = loader, accelerator, device
+        request = loader.stream._request
+        self._largest = max([request.batch_size, *request.batch_sizes.values()])
+        self.end_of_dataloader = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_loader"), name)
@@ -68,16 +67,48 @@ class PreparedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         stream, gradients = self._loader.stream, GradientState()
-        items = self._loader._loop()
-        epochs_ended, position = stream._epochs_ended, stream.position
+        items, epochs_ended = self._loader._loop(), stream._epochs_ended
         self.end_of_dataloader = False
         gradients._add_dataloader(self)
         try:
             for item in items:
-                self.remainder = self._loader._extent.end - position
-                self.end_of_dataloader = stream._epochs_ended != epochs_ended or self._trims_every_step
+                self.end_of_dataloader = stream._epochs_ended != epochs_ended
                 tensors = item.torch() if isinstance(item, Batch) else item
                 yield tensors if self._device is None else send_to_device(tensors, self._device)
-                position = stream.position
         finally:
             gradients._remove_dataloader(self)
+
+    def _gather(self, data: Any, as_objects: bool = False) -> Any:
+        """The rows of all processes for this step's samples, without fillers, though their batches differ in size."""
+        accelerator, count = self._accelerator, self._loader._extent.samples
+        counts = accelerator.gather(torch.tensor([count], device=accelerator.device)).tolist()
+        if set(counts) == {self._largest}:
+            return Accelerator.gather_for_metrics(accelerator, data, as_objects)
+        if as_objects or not _is_all_tensors(data):
+            return gather_object(data[:count])
+        return recursively_apply(self._gather_rows, data, counts)
+
+    def _gather_rows(self, tensor: torch.Tensor, counts: list[int]) -> Any:
+        if tensor.ndim == 0:
+            return self._accelerator.gather(tensor)
+        count = self._loader._extent.samples
+        if len(tensor) < count:
+            raise RiffleError(f"a tensor to gather has {len(tensor)} rows for {count} samples. Give one for each.")
+        padded = torch.cat([tensor[:count], tensor.new_zeros(self._largest - count, *tensor.shape[1:])])
+        parts = self._accelerator.gather(padded).split(self._largest)
+        return torch.cat([part[:rows] for part, rows in zip(parts, counts, strict=True)])
+
+
+def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:
+    loader = accelerator.gradient_state.active_dataloader
+    if isinstance(loader, PreparedLoader):
+        return loader._gather(input_data, use_gather_object)
+    return Accelerator.gather_for_metrics(accelerator, input_data, use_gather_object)
+
+
+def _is_all_tensors(data: Any) -> bool:
+    try:
+        recursively_apply(lambda tensor: tensor, data, error_on_other_type=True)
+    except TypeError:
+        return False
+    return True

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate.utils import recursively_apply
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -49,7 +48,8 @@ class Trainer(transformers.Trainer):
         if self.get_sp_size() > 1:
             raise RecipeError("sequence parallelism would read the stream ahead of its checkpoints. Set sp_size to 1.")
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = get_last_checkpoint(self.args.output_dir) or True
+            last = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
+            resume_from_checkpoint = last or True  # with none, the Trainer raises its own error
         feed, self._before_step = self._training_feed(), None
         is_folder = resume_from_checkpoint and resume_from_checkpoint is not True
         feed.resume(self._saved_state(Path(resume_from_checkpoint)) if is_folder else self._first_state)
@@ -101,9 +101,9 @@ class Trainer(transformers.Trainer):
         if not isinstance(dataloader, _EvaluationLoader):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         # Each rank's loss is then the mean of its own batch, repeated for each sample that the batch could hold.
-        settings = {"per_device_eval_batch_size": dataloader.size, "average_tokens_across_devices": False}
-        with _changed(self.args, settings), _changed(self, {"gather_function": dataloader.gather}):
-            output = super().evaluation_loop(dataloader, *args, **kwargs)
+        settings = {"per_device_eval_batch_size": dataloader._largest, "average_tokens_across_devices": False}
+        with _changed(self.args, settings), _changed(self, {"gather_function": dataloader._gather}):
+            output = super().evaluation_loop(dataloader, *args, **kwargs)  # type: ignore[arg-type]
         return output._replace(num_samples=dataloader._loader._extent.end)
 
     def _training_feed(self) -> Feed:
@@ -127,7 +127,7 @@ class Trainer(transformers.Trainer):
         loader = self._loader(data)
         if not loader.stream._request.evaluation:
             raise RecipeError("each evaluation would see other samples. Open its stream with evaluation=True.")
-        return _EvaluationLoader(loader, self.accelerator)
+        return _EvaluationLoader(loader, self.accelerator, device=None)
 
     def _loader(self, data: Stream | IterableDataset | DataLoader) -> DataLoader:
         stream, transform = (data, None) if isinstance(data, Stream) else _parts(data)
@@ -146,29 +146,12 @@ class Trainer(transformers.Trainer):
 
 
 class _EvaluationLoader(PreparedLoader):
-    """Keeps fillers out of the metrics, and gathers batches whose size differs from rank to rank."""
-
-    def __init__(self, loader: DataLoader, accelerator: Any) -> None:
-        super().__init__(loader, device=None)
-        request = loader.stream._request
-        self._accelerator, self.size = accelerator, max([request.batch_size, *request.batch_sizes.values()])
-        self._counts: list[int] = []  # of valid samples in this step, by process
+    """Keeps fillers out of each rank's loss. A rank with no sample keeps one, since the model may need all ranks."""
 
     def __iter__(self) -> Iterator[Any]:
         for inputs in super().__iter__():
-            rows, count, _ = self._loader._extent
-            self._counts = self._accelerator.gather(torch.tensor([count], device=self._accelerator.device)).tolist()
-            # A rank with no sample keeps one filler, since the model's forward pass may need all ranks.
-            yield {name: _first(values, max(count, 1), rows) for name, values in inputs.items()}
-
-    def gather(self, tensors: Any) -> Any:
-        return recursively_apply(self._gather_one, tensors)
-
-    def _gather_one(self, tensor: torch.Tensor) -> torch.Tensor:
-        rows = torch.atleast_1d(tensor)[: self.size]
-        padded = torch.cat([rows, rows.new_zeros(self.size - len(rows), *rows.shape[1:])])
-        by_process = self._accelerator.gather(padded).split(self.size)
-        return torch.cat([part[:count] for part, count in zip(by_process, self._counts, strict=True)])
+            rows, samples, _ = self._loader._extent
+            yield {name: _first(values, max(samples, 1), rows) for name, values in inputs.items()}
 
 
 def _parts(data: IterableDataset | DataLoader) -> tuple[Stream, Transform | None]:

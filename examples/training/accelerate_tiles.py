@@ -24,7 +24,7 @@ def main(folder):
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
     stream = riffle.Stream("tiles.yaml", batch_size=4)
     loader = riffle.hf.prepare(accelerator, stream)
-    held_out = riffle.Stream("tiles.yaml", batch_size=4, split="validation", evaluation=True, last="pad")
+    held_out = riffle.Stream("tiles.yaml", batch_size=4, split="validation", evaluation=True)
     validation = riffle.hf.prepare(accelerator, held_out)
 
     if saved := sorted(folder.glob("step-*/complete")):

@@ -116,13 +116,15 @@ def test_fillers_count_in_no_metric(rows, tmp_path):
         accelerator = Accelerator(cpu=True)
         for options in [{"batch_size": 5}, {"batch_size": 12}, {"batch_size": 4, "single_source": True}]:
             padded = riffle.Stream(recipe, evaluation=True, last="pad", **options)
-            assert flat(accelerator.gather_for_metrics(batch["id"]) for batch in prepare(accelerator, padded)) == every
             for stream in (padded, riffle.Stream(recipe, evaluation=True, **options)):
+                tensors, objects = [], []
+                for batch in prepare(accelerator, stream):
+                    tensors += accelerator.gather_for_metrics(batch)["id"].tolist()
+                    objects += accelerator.gather_for_metrics(batch["id"].tolist())
+                assert tensors == objects == every
                 output = trainer_for(tmp_path).predict(stream)
                 assert output.predictions.tolist() == every
                 assert output.metrics["test_loss"] == pytest.approx(sum(every) / len(every))
-        with pytest.raises(riffle.RecipeError, match='last="pad"'):
-            prepare(accelerator, riffle.Stream(recipe, 5, evaluation=True))
 
     recipe, every = rows(18, 13), [*range(18), *range(10_000, 10_013)]
     assert on_ranks(2, run) == 0
