@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 finetune_t5.py runs/t5
 """
 
 import sys
+from pathlib import Path
 
 from transformers import ByT5Tokenizer, T5Config, T5ForConditionalGeneration, TrainingArguments, set_seed
 from transformers.trainer_utils import get_last_checkpoint
@@ -23,10 +24,11 @@ def encode(batch):
 
 
 def main(folder):
+    folder.mkdir(parents=True, exist_ok=True)  # every rank will look for a checkpoint in it
     set_seed(0)
     config = T5Config(vocab_size=384, d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2, decoder_start_token_id=0)
     args = TrainingArguments(
-        folder,
+        str(folder),
         num_train_epochs=2,
         gradient_accumulation_steps=2,
         learning_rate=1e-2,
@@ -48,4 +50,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(Path(sys.argv[1]))
