@@ -20,6 +20,7 @@ from riffle_server.engine.gather import Block
 from riffle_server.engine.shelf import Shelf
 
 _LOCAL_THREADS = min(max(2, CORES), 32)  # for one recipe
+_TOKEN_THREADS = max(1, min(CORES // 2, 4))  # nothing to decode: more would only fight over the GIL
 _REMOTE_THREADS = 32  # they mostly wait
 _MOST_THREADS = 128
 _REST_SECONDS = 5  # for which nothing is prefetched from storage that has failed
@@ -94,7 +95,9 @@ class Loader:
     def _lane(self, shelf: Shelf, key: int) -> _Lane:
         local = shelf.contents.snapshots[shelf.locate(key)[0]].is_local
         if (shelf, local) not in self._lanes:
-            self._lanes[shelf, local] = _Lane(shelf, _LOCAL_THREADS if local else _REMOTE_THREADS)
+            only_tokens = all(snapshot.is_token_files for snapshot in shelf.contents.snapshots)
+            threads = _REMOTE_THREADS if not local else _TOKEN_THREADS if only_tokens else _LOCAL_THREADS
+            self._lanes[shelf, local] = _Lane(shelf, threads)
         return self._lanes[shelf, local]
 
     def _new_load(self, lane: _Lane, key: int) -> _Load:

@@ -18,7 +18,7 @@ from riffle_server.engine.payload import PayloadReader
 from riffle_server.engine.spans import Span
 from riffle_server.order.steps import Mark
 
-FRAME_BYTES = 1 << 20  # gRPC is fastest near this size
+FRAME_BYTES = 4_000_000  # under the 4 MiB that a gRPC client takes by default
 
 
 class SharedSlots:

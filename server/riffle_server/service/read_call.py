@@ -212,14 +212,22 @@ class ReadCall:
             start.skip, allowance.span_steps, Share(replica, replicas) if len(replicas) > 1 else None, not start.once
         )
         self._credit = asyncio.Semaphore(allowance.depth)
-        while True:
-            await self._credit.acquire()
-            delivery = await self._patiently(feed.next())
-            consumer.unacknowledged.append(delivery.before)
-            await self._deliver(delivery)
-            del delivery
-            if start.once:
-                await asyncio.Future()
+        upcoming: asyncio.Future[Delivery] | None = None
+        try:
+            while True:
+                if upcoming is None:
+                    await self._credit.acquire()
+                delivery, upcoming = await self._patiently(upcoming or feed.next()), None
+                consumer.unacknowledged.append(delivery.before)
+                if not (start.once or allowance.is_large or self._credit.locked()):  # gather while this one is sent
+                    await self._credit.acquire()
+                    upcoming = asyncio.ensure_future(feed.next())
+                await self._deliver(delivery)
+                if start.once:
+                    await asyncio.Future()
+        finally:
+            if upcoming and not upcoming.cancel() and not upcoming.cancelled():
+                upcoming.exception()  # nobody is left to hear of it
 
     async def _answer_fetches(self, feed: Feed[Delivery], standing: Standing, order: pb.Request) -> None:
         steps, mark = standing.course.steps, standing.mark

@@ -12,9 +12,9 @@ from riffle_server.engine.spans import Seat
 from riffle_server.order.samples import MAX_SPAN_POSITIONS
 from riffle_server.recipe.sizes import format_size
 
-_SPAN_BYTES = 4 << 20  # each span costs a fixed amount of Python on both sides
+_SPAN_BYTES = 16 << 20  # each span costs a fixed amount of Python on both sides
 _MIN_SPAN_BYTES = 32 << 10
-_SPAN_SAMPLES = 1 << 14
+_SPAN_SAMPLES = 1 << 13
 _MIN_SAMPLE_BYTES = 256  # the plans of the spans ahead take memory for each sample too
 _DEPTH = 3
 _LARGE_STEP_BYTES = 32 << 20
