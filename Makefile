@@ -9,8 +9,9 @@ PROTOC = .venv-proto/bin/python -m grpc_tools.protoc -I proto --python_out=$(1) 
 demo: .venv/core
 	$(BIN)/riffle demo
 
+# More processes than cores, because many tests wait for servers.
 test: .venv/dev tools
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 4 --dist worksteal
 
 # Checks that take minutes or need system packages: Kubernetes, Slurm, systemd, a Ray cluster, packaging.
 test-slow: .venv/dev tools
@@ -40,8 +41,8 @@ bench: .venv/dev tools
 
 # torch comes first, or pip may choose a build with gigabytes of CUDA for the packages that need it.
 .venv/dev: .venv/core
-	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -e ".[dev]"
+	$(BIN)/pip install -q --no-compile torch==2.13.0
+	$(BIN)/pip install -q --no-compile -e ".[dev]"
 	touch $@
 
 .venv-proto/ready:

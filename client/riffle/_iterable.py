@@ -39,7 +39,7 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
             raise RecipeError(f"transform is {transform!r}. Pass a function that takes a batch.")
         self.stream, self.transform = stream, transform
         # All processes share this: the stream's moves and position when workers last copied it.
-        self._copied_at = torch.tensor([-1, -1], device="cpu").share_memory_()  # type: ignore[no-untyped-call]
+        self._copied_at = torch.tensor([-1, -1], device="cpu").share_memory_()
         self._moves = 0  # of the parent's stream, which a pickled one forgets
         # The rest is used in workers only.
         self._share: Stream | None = None

@@ -23,7 +23,7 @@ def as_tensors(columns: Mapping[str, Any], device: Any) -> dict[str, Any]:
 def pinned(item: Any) -> Any:
     """`item` in pinned memory. A Batch stays one, where PyTorch would make a dict of it."""
     if not isinstance(item, Batch):
-        return pin_memory(item)  # type: ignore[no-untyped-call]
+        return pin_memory(item)
     for name, values in item.items():
         if type(values) is np.ndarray:
             item._converted[name] = torch.from_numpy(values).pin_memory().numpy()

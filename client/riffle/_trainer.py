@@ -48,7 +48,7 @@ class Trainer(transformers.Trainer):
         if self.get_sp_size() > 1:
             raise RecipeError("sequence parallelism would read the stream ahead of its checkpoints. Set sp_size to 1.")
         if resume_from_checkpoint is True:
-            last = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
+            last = get_last_checkpoint(self.args.output_dir)
             resume_from_checkpoint = last or True  # with none, the Trainer raises its own error
         feed, self._before_step = self._training_feed(), None
         is_folder = resume_from_checkpoint and resume_from_checkpoint is not True
