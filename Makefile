@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Packages are installed uncompiled, which is quicker, so Python must be free to cache what is imported.
+unexport PYTHONDONTWRITEBYTECODE
 # The oldest toolchain supported. Stubs from a newer one refuse to load under an older protobuf or grpcio.
 PROTO_TOOLS := grpcio-tools==1.66.2 protobuf==5.27.2
 PROTOC = .venv-proto/bin/python -m grpc_tools.protoc -I proto --python_out=$(1) --pyi_out=$(1) proto/riffle/v1/*.proto
