@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _BLOCK_OVERHEAD = 4 << 10  # bytes of Python and Arrow objects
 _SWEEP_BYTES = 32 << 20
 _JOINED_BYTES = 16 << 20  # the chunks of a block up to this size are joined
+_TRIM_SECONDS = 1
 _FULL_SECONDS = 5  # how long after a block found no room nothing is prefetched
 
 
@@ -39,7 +40,7 @@ class BlockCache:
         self.loads = 0  # blocks decoded so far
         self._shelves: dict[Shelf, None] = {}  # the one that loaded least recently first
         self._since_sweep = 0
-        self._swept_at = self._full_at = float("-inf")
+        self._swept_at = self._trimmed_at = self._full_at = float("-inf")
         self._warned = False
 
     @property
@@ -142,6 +143,9 @@ class BlockCache:
                 if not keeps or (room > self.room if in_memory else on_disk):
                     self._drop(shelf, [key])
         self._since_sweep, self._swept_at = 0, time.monotonic()
+        if self.room < self.limit // 4 and self._swept_at - self._trimmed_at > _TRIM_SECONDS:
+            self._trimmed_at = self._swept_at
+            pa.default_memory_pool().release_unused()  # near the budget, the allocator may not keep what is free
 
     def _drop(self, shelf: Shelf, keys: list[int]) -> None:
         self.used -= sum(shelf.blocks.pop(key).memory for key in keys)

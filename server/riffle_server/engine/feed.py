@@ -14,7 +14,7 @@ from typing import Generic, TypeVar, cast
 import numpy as np
 
 from riffle_server.engine.course import Course
-from riffle_server.engine.engine import Engine
+from riffle_server.engine.engine import Engine, window_bytes
 from riffle_server.engine.gather import Block, Columns, gather
 from riffle_server.engine.in_place import Extent, announce
 from riffle_server.engine.payload import Payload, gather_payload, in_place_payload
@@ -75,7 +75,7 @@ class Feed(Generic[T]):
     ) -> None:
         self._engine, self._course, self._seat, self._finish = engine, course, seat, finish
         self._shelf = engine.shelf(course)
-        self._claim = Claim(course, mark, mark, seat.world_size * seat.workers > 1)
+        self._claim = Claim(course, mark, mark, seat.world_size * seat.workers)
         self._plans: deque[_Plan] = deque()
         self._planned_bytes = self._lead = 0  # of the job's samples, over all its consumers
         self._span_steps = 1
@@ -85,12 +85,14 @@ class Feed(Generic[T]):
         self._share: Share | None = None
 
     def start(self, skip: int, span_steps: int, share: Share | None = None, prefetch: bool = True) -> None:
-        # The first batch of a stream waits for no blocks but its own.
-        first_steps = 1 if prefetch else span_steps
+        # The first span lies well within one window, yet touches most of it, so that the second does not stall.
+        step_bytes = self._first_sample_bytes * max(self._course.rules.widths or (self._course.steps.global_batch,))
+        opening = window_bytes(self._course) // 64 // (step_bytes * self._seat.workers)
+        first_steps = max(1, min(span_steps, opening)) if prefetch else span_steps
         self._cutter = SpanCutter(self._course, self._claim.head, self._seat, skip, first_steps)
         self._span_steps, self._share = span_steps, share
         self._lead = self._engine.budget.prefetch * (len(share.replicas) if share else 1) if prefetch else 0
-        self._claim.has_peers |= not prefetch
+        self._claim.in_order = prefetch
         self._shelf.claims.add(self._claim)
 
     def touch(self) -> None:
@@ -125,8 +127,11 @@ class Feed(Generic[T]):
                 blocks = list(map(self._shelf.blocks.get, table.needs.keys))
                 if all(blocks):
                     self._gather(table, cast(list[Block], blocks))
-            complete = all(table.payload for table in plan.tables)
-            return plan, [self._finish(plan.span, plan.tables)] if complete else []
+            if all(table.payload for table in plan.tables):
+                return plan, [self._finish(plan.span, plan.tables)]
+            if self._lead:  # there is time, and storage should not idle once these blocks have come
+                self._plan_ahead(_MOST_PLANS)
+            return plan, []
 
         # One trip to a thread is enough when the blocks are there.
         plan, finished = await self._in_thread(attempt)
@@ -141,7 +146,14 @@ class Feed(Generic[T]):
         return await self._in_thread(lambda: self._finish(plan.span, plan.tables))
 
     def _next_plan(self) -> _Plan:
-        for _ in range(_PLANS_AT_ONCE):
+        self._plan_ahead(_PLANS_AT_ONCE)
+        plan = self._plans.popleft()
+        self._planned_bytes -= plan.size
+        self._claim.head = plan.span.before
+        return plan
+
+    def _plan_ahead(self, most: int) -> None:
+        for _ in range(most):
             has_lead = len(self._plans) > 1 and self._planned_bytes - self._plans[0].size >= self._lead
             if has_lead or len(self._plans) >= (_MOST_PLANS if self._lead else 1):
                 break
@@ -152,10 +164,6 @@ class Feed(Generic[T]):
                     announce(table.extents)
                 else:
                     self._engine.loader.prefetch(self._shelf, table.needs.keys)
-        plan = self._plans.popleft()
-        self._planned_bytes -= plan.size
-        self._claim.head = plan.span.before
-        return plan
 
     def _cut(self) -> _Plan:
         cutter = self._cutter

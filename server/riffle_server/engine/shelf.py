@@ -31,7 +31,8 @@ class Claim:
     course: Course
     head: Mark
     tail: Mark
-    has_peers: bool  # other ranks or workers may come by later
+    consumers: int  # of its job: ranks times workers
+    in_order: bool = True  # or it may come back to any block
     active_at: float = field(default_factory=time.monotonic)
 
 
@@ -92,8 +93,13 @@ class Shelf:
 
     def keeps_spares(self, room: int) -> bool:
         """Whether a block that no consumer is about to read is likely to be read again while it is still held."""
-        fits = self.size <= room and not self._by_pass
-        return fits or not self.claims or any(claim.has_peers for claim in list(self.claims))
+        claims = list(self.claims)
+        if (self.size <= room and not self._by_pass) or not claims:
+            return True
+        # Not if all the consumers of the job are here and keep together, since then nobody comes by later.
+        since = time.monotonic() - STALLED_SECONDS
+        together = all(each.in_order and each.consumers <= len(claims) and each.active_at > since for each in claims)
+        return not together or len(list(self._claimed_stretches())) > 1
 
     def spare_keys(self) -> list[int]:
         """The blocks that no active consumer is about to read, oldest first."""

@@ -5,6 +5,8 @@ import numpy as np
 from riffle_server.order.constants import FEISTEL_ROUNDS
 from riffle_server.order.keys import Hashes, Ints, hash_many, hash_one
 
+_RADIX_SIZES = range(1 << 10, 1 << 16)
+
 
 def sort_by_hash(hashes: Hashes, values: Ints, bits: int) -> Ints:
     """Sorts `values` (under 2**bits) along the last axis by the other bits of `hashes`, which it overwrites.
@@ -14,7 +16,12 @@ def sort_by_hash(hashes: Hashes, values: Ints, bits: int) -> Ints:
     low = np.uint64((1 << bits) - 1)
     hashes &= ~low
     hashes |= values.view(np.uint64)
-    hashes.sort(axis=-1)
+    if hashes.size == hashes.shape[-1] and hashes.size in _RADIX_SIZES:
+        # NumPy's quicksort is slow on some processors. A radix sort by the top bits leaves a merge sort little to do.
+        hashes = hashes.take(np.argsort((hashes >> np.uint64(48)).astype(np.uint16).ravel(), kind="stable"), axis=-1)
+        hashes.sort(axis=-1, kind="stable")
+    else:
+        hashes.sort(axis=-1)
     hashes &= low
     return hashes.view(np.int64)
 

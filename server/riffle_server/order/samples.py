@@ -61,7 +61,9 @@ class Order:
             with self._lock:
                 start, chunk = self._chunk(phase, position // self._chunk_size)
             stop = int(np.searchsorted(positions, start + len(chunk.sources)))
-            parts.append(chunk.take(positions[done:stop] - start))
+            wanted, first = positions[done:stop], position - start
+            is_run = wanted[-1] - position + 1 == len(wanted) and (wanted[1:] != wanted[:-1]).all()
+            parts.append(chunk.take(slice(first, first + len(wanted)) if is_run else wanted - start))
             done = stop
         return Samples.join(parts) if parts else Samples(positions, positions, positions)
 
