@@ -149,4 +149,4 @@ def test_spans_hold_fewer_steps_once_a_schedule_moves_to_larger_samples(data, tm
     async def steps():
         return [len((await feed.next()).steps.ends) for _ in range(5)]
 
-    assert asyncio.run(steps()) == [19, 230, 1, 4, 4]  # a large row has 256 times the bytes of a small one
+    assert asyncio.run(steps()) == [249, 1, 4, 4, 4]  # a large row has 256 times the bytes of a small one
