@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,17 +103,22 @@ class Batch(Mapping[str, Any]):
 
     def torch(self, device: Any = None) -> dict[str, Any]:
         """The columns, with tensors on `device` in place of arrays."""
-        try:
-            from riffle._tensors import as_tensors
-        except ImportError:
-            raise RiffleError('Batch.torch() needs PyTorch: pip install "riffle-data[torch]"') from None
-        return as_tensors(self, device)
+        return _tensor_maker()(self, device)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Takes only this batch's rows, and what has been written to its columns."""
         table, start, stop, *place = self._part
         after = _checkpoint.at_step(*self._after).SerializeToString()
         return _unpickle, (table.part(start, stop), place, self.step, self.epoch, after, self._labels, self._converted)
+
+
+@cache
+def _tensor_maker() -> Callable[[Batch, Any], dict[str, Any]]:
+    try:
+        from riffle._tensors import as_tensors
+    except ImportError:
+        raise RiffleError('Batch.torch() needs PyTorch: pip install "riffle-data[torch]"') from None
+    return as_tensors
 
 
 def _unpickle(

@@ -76,6 +76,7 @@ class Call:
         self._shared = _map(self.opened.shared_memory) if self.opened.HasField("shared_memory") else None
         start.shared_memory = self._shared is not None
         self.send(start=start)
+        _keep_batches_on_the_heap()
 
     def next_span(self) -> Received:
         while not isinstance(reply := self._next(), Received):
@@ -155,7 +156,6 @@ class Call:
         if span.HasField("shared_offset") and self._shared is not None:
             yield self._shared[span.shared_offset : span.shared_offset + size]
         elif size:
-            _keep_frames_on_the_heap()
             for raw in self._call:
                 self._heard += 1
                 yield np.frombuffer(raw, np.uint8, offset=_DATA_START)
@@ -177,7 +177,9 @@ def _map(offer: pb.SharedMemory) -> np.ndarray | None:
 
 
 @cache
-def _keep_frames_on_the_heap() -> None:
-    """glibc returns freed memory to the kernel until it has seen a large allocation freed, and frames would be
-    faulted in anew, page by page. This shows it one, as most NumPy programs do anyway."""
+def _keep_batches_on_the_heap() -> None:
+    """Frees one large allocation, as most NumPy programs do anyway.
+
+    Until glibc has seen that, it returns freed memory to the kernel, and each frame and batch is faulted in anew.
+    """
     np.empty(24 << 20, np.uint8)

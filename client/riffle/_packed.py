@@ -35,7 +35,9 @@ class PackedColumns:
             if name == "segment_ids":
                 return numbers[own].repeat(runs[own]).reshape(-1, length)
             positions = starts[own].repeat(runs[own]).reshape(-1, length)
-            np.maximum(np.subtract(_counting(length), positions, out=positions), 0, out=positions)
+            np.subtract(_counting(length), positions, out=positions)
+            if self._has_padding(start, stop):
+                np.maximum(positions, 0, out=positions)
             return positions
         if name == "loss_mask":
             mask = np.ones((stop - start, length), bool)
@@ -65,7 +67,11 @@ class PackedColumns:
         return self._values[name]
 
     def _has_padding(self, start: int, stop: int) -> bool:
-        return bool(self._real[start:stop].min() < self._length + self._shift)
+        return self._padded_before[start] < self._padded_before[stop]
+
+    @cached_property
+    def _padded_before(self) -> list[int]:
+        return [0, *np.cumsum(self._real < self._length + self._shift).tolist()]
 
     @cached_property
     def _lengths(self) -> tuple[np.ndarray, np.ndarray]:

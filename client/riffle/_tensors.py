@@ -37,4 +37,4 @@ def _tensor(name: str, values: np.ndarray, device: Any) -> torch.Tensor:
             f"torch.from_numpy(batch[{name!r}].filled(0)), or leave the column out with `columns`."
         )
     tensor = torch.from_numpy(values)
-    return tensor if device is None else tensor.to(device)
+    return tensor if device is None or device == "cpu" else tensor.to(device)
