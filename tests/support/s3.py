@@ -66,15 +66,9 @@ class S3Server:
                 start_new_session=True,
             )
             stack.callback(self._kill)
-            self.client = botocore.session.Session().create_client(
-                "s3",
-                REGION,
-                endpoint_url=self.endpoint,
-                aws_access_key_id=KEY,
-                aws_secret_access_key=SECRET,
-                config=Config(retries={"total_max_attempts": 1}, request_checksum_calculation="when_required"),
-            )
+            self.client = self._connect(attempts=1)
             self._wait_until_writable()
+            self.client = self._connect(attempts=6)  # SeaweedFS now and then leaves a write unanswered
             self._stack = stack.pop_all()
         return self
 
@@ -122,6 +116,17 @@ class S3Server:
             raise RuntimeError('No S3 server: install seaweedfs from conda-forge, or pip install "moto[server]".')
         warnings.warn("SeaweedFS (weed) is not installed, so S3 is played by moto.", stacklevel=1)
         return [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self._ports[0])]
+
+    def _connect(self, attempts):
+        retries = {"total_max_attempts": attempts}
+        return botocore.session.Session().create_client(
+            "s3",
+            REGION,
+            endpoint_url=self.endpoint,
+            aws_access_key_id=KEY,
+            aws_secret_access_key=SECRET,
+            config=Config(retries=retries, read_timeout=30, request_checksum_calculation="when_required"),
+        )
 
     def _wait_until_writable(self):
         deadline = time.monotonic() + 90
