@@ -17,8 +17,7 @@ import riffle.hf
 EPOCHS = 2
 
 
-def main(folder):
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+def train(accelerator, folder):
     set_seed(0)
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Dropout(0.1), nn.Flatten(), nn.Linear(8 * 6 * 6, 3))
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
@@ -46,6 +45,12 @@ def main(folder):
         with torch.no_grad():
             right = [accelerator.gather_for_metrics(model(b["image"]).argmax(1) == b["label"]) for b in validation]
         accelerator.print(f"{torch.cat(right).sum()} of {len(torch.cat(right))} right")
+
+
+def main(folder):
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    train(accelerator, folder)
+    accelerator.free_memory()  # the model must go before the process group: if it goes last, gloo can deadlock
     accelerator.end_training()
 
 

@@ -29,8 +29,7 @@ class GPT(nn.Module):
         return self.head(self.block(hidden, mask, is_causal=True))
 
 
-def main(folder):
-    dist.init_process_group("gloo")
+def train(folder):
     torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(GPT())
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
@@ -56,6 +55,11 @@ def main(folder):
             folder.mkdir(parents=True, exist_ok=True)
             torch.save({name: part.state_dict() for name, part in parts.items()}, folder / "partial.pt")
             (folder / "partial.pt").replace(latest)
+
+
+def main(folder):
+    dist.init_process_group("gloo")
+    train(folder)  # its model must go before the group: if it goes last, gloo can deadlock
     dist.destroy_process_group()
 
 

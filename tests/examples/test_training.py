@@ -8,7 +8,7 @@ import pytest
 from tests.frameworks.processes import ROOT, run_python
 
 EXAMPLES = ROOT / "examples" / "training"
-pytestmark = pytest.mark.timeout(900)
+pytestmark = pytest.mark.timeout(450)
 
 
 @pytest.fixture(scope="module")

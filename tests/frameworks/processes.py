@@ -29,7 +29,7 @@ def run_python(*arguments, cwd):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
     with subprocess.Popen(command, cwd=cwd, env=environment, **options) as process:
         try:
-            output = process.communicate(timeout=800)[0]
+            output = process.communicate(timeout=400)[0]
         except BaseException:
             os.killpg(process.pid, signal.SIGKILL)
             raise
