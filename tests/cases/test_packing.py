@@ -11,7 +11,7 @@ import riffle
 from tests.cases.streams import batches, in_order, recipe_of, rows, segments, unpadded, write_jsonl, write_parquet
 from tests.support.token_files import write_datatrove, write_megatron, write_raw
 
-PIECE = 1 << 19  # a longer document is cut by range
+PIECE = 1 << 20  # a longer document is cut by range
 
 
 def numbered_documents(lengths):

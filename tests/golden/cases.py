@@ -64,7 +64,7 @@ def write_data(folder):
     (folder / "wide").mkdir()
     lines = (json.dumps({"id": row, "pad": "x" * (8000 + row)}) + "\n" for row in range(500))
     (folder / "wide" / "rows.jsonl").write_text("".join(lines))
-    for name, count, longest in (("long", 5000, 700), ("short", 300, 40)):
+    for name, count, longest in (("long", 10000, 700), ("short", 300, 40)):
         lengths = _numbers(f"{name} lengths", count) % longest + 1
         write_megatron(folder / name, np.split(_numbers(name, lengths.sum()), np.cumsum(lengths)[:-1]))
     write_megatron(folder / "many", _numbers("many", 2**20 + 7).astype("<u2").reshape(-1, 1))

@@ -198,7 +198,7 @@ def test_token_spans_rebuild_packed_sequences(tmp_path, pack):
 
 
 def test_a_document_that_is_cut_over_blocks_keeps_its_row_and_its_token_numbers(tmp_path):
-    documents = [[5, 6], np.random.default_rng(0).integers(2, 60_000, 1_700_000).tolist(), [7, 8, 9]]
+    documents = [[5, 6], np.random.default_rng(0).integers(2, 60_000, 3_400_000).tolist(), [7, 8, 9]]
     source = write_megatron(tmp_path / "tokens", documents)
     recipe = write_recipe(tmp_path / "mix.yaml", {"sources": [source], "pack": {"length": 2000, "eos": 1}})
 

@@ -83,7 +83,7 @@ def test_a_document_too_long_for_a_row_needs_packing(tmp_path):
         FORMAT.scan(shard)
 
     scan = FORMAT.scan_for_packing(shard)
-    assert scan.each_piece("tokens").tolist() == [PIECE_TOKENS] * 2047 + [PIECE_TOKENS + 2]
+    assert scan.each_piece("tokens").tolist() == [PIECE_TOKENS] * 1023 + [PIECE_TOKENS + 2]
     (batch,) = FORMAT.read(shard, scan, scan.piece(-1), ["input_ids"])
     assert batch["input_ids"][0][-1].as_py() == 7
 
