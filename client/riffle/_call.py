@@ -8,9 +8,8 @@ from __future__ import annotations
 import mmap
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import grpc
@@ -20,6 +19,7 @@ import pyarrow as pa
 from riffle._channel import Lost, meaning, metadata, open_channel
 from riffle._discovery import Endpoint
 from riffle._server import Server
+from riffle._shared import SharedMemory
 from riffle.v1 import riffle_pb2 as pb
 
 SILENCE_SECONDS = 8.0  # a server that owes an answer speaks every second
@@ -29,7 +29,7 @@ _DATA_START = 8
 
 class Received(NamedTuple):
     span: pb.Span
-    data: pa.Buffer  # its tables, in memory of the client's own
+    data: pa.Buffer | mmap.mmap  # its tables. `next_span` gives a buffer, which the client may keep and write to
 
 
 class Call:
@@ -38,7 +38,7 @@ class Call:
         self.opened: pb.Opened | None = None
         self._requests: queue.SimpleQueue[pb.Request | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[pb.Reply | Received | Exception] = queue.SimpleQueue()
-        self._shared: np.ndarray | None = None
+        self._shared: SharedMemory | None = None
         self.loop_step: list[int] = []  # holds the loop's next step, once a stream reads from this call
         self._heard = 0  # counts replies, those that are only a part of a span included
         self._requests.put(pb.Request(open=request))
@@ -73,7 +73,8 @@ class Call:
 
     def start(self, start: pb.Start) -> None:
         assert self.opened
-        self._shared = _map(self.opened.shared_memory) if self.opened.HasField("shared_memory") else None
+        if self.opened.HasField("shared_memory") and not start.once:
+            self._shared = SharedMemory.accept(self.opened.shared_memory)
         start.shared_memory = self._shared is not None
         self.send(start=start)
         _keep_batches_on_the_heap()
@@ -81,7 +82,14 @@ class Call:
     def next_span(self) -> Received:
         while not isinstance(reply := self._next(), Received):
             pass
+        if self._shared and isinstance(reply.data, mmap.mmap):
+            return Received(reply.span, self._shared.take(reply.span.shared_offset, reply.data))
         return reply
+
+    def acknowledge(self, step: int, waited_seconds: float) -> None:
+        """For the span that was taken last."""
+        kept = self._shared.kept if self._shared else ()
+        self.send(ack=pb.Ack(step=step, spans=1, waited_seconds=waited_seconds, kept=kept))
 
     def close(self, politely: bool = False) -> None:
         """`politely` waits a moment for the server to hear the last Ack and let the consumer go."""
@@ -138,42 +146,27 @@ class Call:
                 self._replies.put(Received(reply.span, self._data(reply.span)) if reply.HasField("span") else reply)
             self._replies.put(Lost("it ended the call"))
         except grpc.RpcError as error:
-            self._replies.put(meaning(error, self.endpoint, self._server))
+            # Its traceback would keep this call, and the spans that nobody took, until the next collection.
+            self._replies.put(meaning(error.with_traceback(None), self.endpoint, self._server))
         except Exception as error:  # or the loop would wait for a thread that is gone
             self._replies.put(error)
 
-    def _data(self, span: pb.Span) -> pa.Buffer:
-        data = pa.allocate_buffer(sum(table.size for table in span.tables))
+    def _data(self, span: pb.Span) -> pa.Buffer | mmap.mmap:
+        size = sum(table.size for table in span.tables)
+        if span.HasField("shared_offset") and self._shared:
+            return self._shared.receive(span.shared_offset, size)
+        data = pa.allocate_buffer(size)
         target, filled = np.frombuffer(data, np.uint8), 0
-        for part in self._parts(span, len(data)):
+        for raw in self._call if size else ():
+            self._heard += 1
+            part = np.frombuffer(raw, np.uint8, offset=_DATA_START)
             target[filled : filled + len(part)] = part
             filled += len(part)
-        if filled != len(data):
+            if not raw[1]:  # Reply.more
+                break
+        if filled != size:
             raise Lost("it ended the call within a span")
         return data
-
-    def _parts(self, span: pb.Span, size: int) -> Iterator[np.ndarray]:
-        if span.HasField("shared_offset") and self._shared is not None:
-            yield self._shared[span.shared_offset : span.shared_offset + size]
-        elif size:
-            for raw in self._call:
-                self._heard += 1
-                yield np.frombuffer(raw, np.uint8, offset=_DATA_START)
-                if not raw[1]:  # Reply.more
-                    break
-
-
-def _map(offer: pb.SharedMemory) -> np.ndarray | None:
-    """None if the server is another user's, or in another container."""
-    pid, _, descriptor = offer.path.removeprefix("/proc/").partition("/fd/")
-    try:
-        if not (pid + descriptor).isdigit() or not str(Path(offer.path).readlink()).startswith("/memfd:riffle"):
-            return None
-        with Path(offer.path).open("rb") as file:
-            memory = mmap.mmap(file.fileno(), offer.size, access=mmap.ACCESS_READ)
-    except (OSError, ValueError):
-        return None
-    return np.frombuffer(memory, np.uint8) if memory[: len(offer.proof)] == offer.proof else None
 
 
 @cache

@@ -80,7 +80,7 @@ def steps_of(parts: Sequence[Received]) -> list[Step]:
 def _split(part: Received) -> list[pa.RecordBatch]:
     batches, offset = [], 0
     for table in part.span.tables:
-        batches.append(_read(part.data.slice(offset, table.size)))
+        batches.append(_read(part.data[offset : offset + table.size]))
         offset += table.size
     return batches
 

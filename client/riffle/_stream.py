@@ -302,7 +302,8 @@ class Stream:
                 self._place = span.checkpoint, span.checkpoint.step, span.checkpoint.position
                 self._epoch_steps, self._skip = span.epoch_steps, self._request.worker
                 self._epochs_ended += 1
-            connection.send(ack=pb.Ack(step=self.step, spans=1, waited_seconds=time.monotonic() - began))
+            for call in connection.calls:
+                call.acknowledge(self.step, time.monotonic() - began)
             self._reading = True
         finally:
             if not self._reading:

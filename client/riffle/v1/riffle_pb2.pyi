@@ -117,14 +117,16 @@ class Start(_message.Message):
     def __init__(self, skip: _Optional[int] = ..., span_steps: _Optional[int] = ..., once: bool = ..., replicas: _Optional[_Iterable[int]] = ..., shared_memory: bool = ...) -> None: ...
 
 class Ack(_message.Message):
-    __slots__ = ("step", "spans", "waited_seconds")
+    __slots__ = ("step", "spans", "waited_seconds", "kept")
     STEP_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
     WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
     step: int
     spans: int
     waited_seconds: float
-    def __init__(self, step: _Optional[int] = ..., spans: _Optional[int] = ..., waited_seconds: _Optional[float] = ...) -> None: ...
+    kept: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, step: _Optional[int] = ..., spans: _Optional[int] = ..., waited_seconds: _Optional[float] = ..., kept: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Fetch(_message.Message):
     __slots__ = ("indexes",)
@@ -199,14 +201,16 @@ class SourceInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., key: _Optional[str] = ..., shards: _Optional[int] = ..., rows: _Optional[int] = ..., samples: _Optional[int] = ..., tokens: _Optional[int] = ..., sample_size: _Optional[float] = ...) -> None: ...
 
 class SharedMemory(_message.Message):
-    __slots__ = ("path", "size", "proof")
+    __slots__ = ("path", "size", "proof", "spare_slots")
     PATH_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     PROOF_FIELD_NUMBER: _ClassVar[int]
+    SPARE_SLOTS_FIELD_NUMBER: _ClassVar[int]
     path: str
     size: int
     proof: bytes
-    def __init__(self, path: _Optional[str] = ..., size: _Optional[int] = ..., proof: _Optional[bytes] = ...) -> None: ...
+    spare_slots: int
+    def __init__(self, path: _Optional[str] = ..., size: _Optional[int] = ..., proof: _Optional[bytes] = ..., spare_slots: _Optional[int] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("first_step", "epoch", "positions", "samples", "rows", "ends", "step_tables", "tables", "checkpoint", "epoch_steps", "ends_epoch", "shared_offset")

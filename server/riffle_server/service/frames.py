@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
 import io
-import mmap
-import os
-import secrets
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,40 +15,13 @@ from riffle_server.engine.feed import Table
 from riffle_server.engine.payload import PayloadReader
 from riffle_server.engine.spans import Span
 from riffle_server.order.steps import Mark
+from riffle_server.service.shared_slots import SharedSlots
 
 FRAME_BYTES = 4_000_000  # under the 4 MiB that a gRPC client takes by default
-
-
-class SharedSlots:
-    """Nameless memory with one slot for each span that may be on its way. Pages cost nothing until written."""
-
-    def __init__(self, slots: int, slot_bytes: int) -> None:
-        self._slots, self._slot_bytes = slots, -(-slot_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
-        self._descriptor: int | None = os.memfd_create("riffle")
-        try:
-            os.ftruncate(self._descriptor, slots * self._slot_bytes)
-            self._memory = memoryview(mmap.mmap(self._descriptor, 0))
-        except OSError:
-            self.withdraw_offer()
-            raise
-        proof = secrets.token_bytes(16)
-        self._memory[: len(proof)] = proof
-        self.offer = pb.SharedMemory(
-            path=f"/proc/{os.getpid()}/fd/{self._descriptor}", size=len(self._memory), proof=proof
-        )
-
-    def withdraw_offer(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
-
-    def put(self, number: int, payload: PayloadReader) -> int | None:
-        """Writes span `number` into its slot and gives the offset, if it fits. Credit ensures that the slot is free."""
-        if payload.left > self._slot_bytes:
-            return None
-        offset = number % self._slots * self._slot_bytes
-        payload.read_into(self._memory[offset : offset + payload.left])
-        return offset
+# With None, it gives bytes that have not been zeroed.
+_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +43,7 @@ def _data_frame(payload: PayloadReader) -> bytes:
     length = [*(size >> shift & 0x7F | 0x80 for shift in (0, 7, 14, 21)), size >> 28]
     prefix = bytes([0x08, payload.left > size, 0x12, *length])
     # gRPC takes only `bytes`. BytesIO lets them be filled in place, and then hands them over without a copy.
-    frame = io.BytesIO(bytes(len(prefix) + size))
+    frame = io.BytesIO(_new_bytes(None, len(prefix) + size))
     frame.write(prefix)
     with frame.getbuffer() as memory:
         payload.read_into(memory[len(prefix) :])
@@ -85,7 +56,6 @@ class Packager:
     def __init__(self, standing: Standing) -> None:
         self._course, self._anchor, self._told = standing.course, standing.anchor, standing.mark
         self.slots: SharedSlots | None = None
-        self._count = 0
 
     def package(self, span: Span, tables: list[Table]) -> Delivery:
         steps, after = span.steps, span.after
@@ -108,9 +78,8 @@ class Packager:
             message.tables.add(size=size, sources=table.sources.astype("<u4").tobytes(), places=places)
         payload = PayloadReader(part for table in tables for part in table.payload or [])
         size, samples = payload.left, sum(len(table.needs.rows) for table in tables)
-        if self.slots and size and (offset := self.slots.put(self._count, payload)) is not None:
+        if self.slots and (offset := self.slots.put(payload)) is not None:
             message.shared_offset = offset
-        self._count += 1
         frames = deque([pb.Reply(span=message).SerializeToString()])
         while payload.left:
             frames.append(_data_frame(payload))

@@ -22,11 +22,12 @@ from riffle_server.engine.saved import read_checkpoint
 from riffle_server.engine.spans import Seat
 from riffle_server.order.keys import key
 from riffle_server.recipe.values import Recipe
-from riffle_server.service.frames import Delivery, Packager, SharedSlots
+from riffle_server.service.frames import Delivery, Packager
 from riffle_server.service.jobs import Consumer, Job, is_alone, reading_of, separate_name
 from riffle_server.service.recipes import Located
 from riffle_server.service.requests import MAX_BATCH, MAX_WORKERS, Stopping, check_open, parse, sendable
 from riffle_server.service.run_ahead import Allowance
+from riffle_server.service.shared_slots import SharedSlots
 from riffle_server.service.state import ServerState
 
 T = TypeVar("T")
@@ -45,6 +46,7 @@ class ReadCall:
         self._warnings: list[str] = []
         self._consumer: Consumer | None = None
         self._feed: Feed[Delivery] | None = None
+        self._slots: SharedSlots | None = None
 
     async def run(self, locate: Callable[[pb.RecipeRef], Located]) -> None:
         """`locate` raises unless the caller may read the recipe."""
@@ -104,7 +106,10 @@ class ReadCall:
                 self._note(self._consumer, request.ack)
 
     def _note(self, consumer: Consumer, ack: pb.Ack) -> None:
-        for _ in range(min(ack.spans, len(consumer.unacknowledged))):
+        spans = min(ack.spans, len(consumer.unacknowledged))
+        if spans and self._slots:
+            self._slots.acknowledge(spans, ack.kept)
+        for _ in range(spans):
             consumer.earlier_base, consumer.base = consumer.base, consumer.unacknowledged.popleft()
             self._credit.release()
         consumer.step, consumer.heard_at = ack.step, time.time()
@@ -139,7 +144,7 @@ class ReadCall:
         consumer.reading, consumer.heard_at = not consumer.passing, time.time()
         if not order.HasField("start"):
             return await self._answer_fetches(feed, standing, order)
-        packager.slots = slots if order.start.shared_memory else None
+        packager.slots = self._slots = slots if order.start.shared_memory else None
         del slots
         allowance = state.run_ahead.allowance(standing, seat, order.start.span_steps or allowance.span_steps)
         await self._send_spans(consumer, feed, allowance, order.start)
@@ -194,7 +199,7 @@ class ReadCall:
         if not self._context.peer().startswith("unix") or allowance.is_large or not hasattr(os, "memfd_create"):
             return None
         try:
-            slots = SharedSlots(allowance.depth, allowance.span_bytes * 3 // 2 + (32 << 10))
+            slots = SharedSlots(allowance.depth, allowance.spare, allowance.span_bytes * 3 // 2 + (32 << 10))
         except OSError:
             return None
         self._cleanup.callback(slots.withdraw_offer)

@@ -17,6 +17,8 @@ _MIN_SPAN_BYTES = 32 << 10
 _SPAN_SAMPLES = 1 << 13
 _MIN_SAMPLE_BYTES = 256  # the plans of the spans ahead take memory for each sample too
 _DEPTH = 3
+_SPARE = 2  # a loop still holds a batch of one span when it takes the next
+_KEPT_SPAN_BYTES = 4 << 20  # a smaller span is copied sooner than mapped
 _LARGE_STEP_BYTES = 32 << 20
 
 
@@ -35,9 +37,14 @@ class Allowance:
         return self.step_bytes > _LARGE_STEP_BYTES
 
     @property
+    def spare(self) -> int:
+        """Acknowledged spans that a client may go on using in shared memory."""
+        return _SPARE if self.span_bytes >= _KEPT_SPAN_BYTES else 0
+
+    @property
     def reserved(self) -> int:
         """What the server may hold for it. Large steps are made and sent one at a time."""
-        return self.span_bytes if self.is_large else self.span_bytes * self.depth
+        return self.span_bytes if self.is_large else self.span_bytes * (self.depth + self.spare)
 
 
 class RunAhead:
