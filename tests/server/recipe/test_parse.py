@@ -1,56 +1,14 @@
-import json
 import random
 import re
 from fractions import Fraction
 from pathlib import Path
 
 import pytest
-import yaml
 
 from riffle import RecipeError
-from riffle_server.recipe.parse import is_recipe_text, parse_recipe, parse_recipe_text, recipe_for_data
-from riffle_server.recipe.values import Condition, FormatChoice, Mix, Pack, Shuffle, Splits, Template, Tokenize
-
-FULL = """\
-seed: 7
-by: tokens
-epoch: 1e6
-mix: {temperature: 2, cap: 65_536}
-shuffle: {window: 1GiB}
-splits: {train: 98, val: 2}
-pack: {length: 2048, method: best_fit, too_long: truncate, shift: true, eos: 0, pad: 1}
-tokenize: {tokenizer: gpt2}
-on_error: skip
-accept_changes: [weights, data]
-schedule:
-  - {at: 1000, weights: {café: 0.1, tasks/gap: 0.9}}
-  - {at: 2000, mix: equal}
-sources:
-  - name: café
-    path: [web/, "s3://corpus/more/"]
-    scale: 2
-    format: {name: tokens, dtype: uint16}
-    expect: {rows: 7473, tokens: 1361845}
-    storage: {anon: true}
-  - name: tasks
-    mix: {unimax: {budget: 1000, max_passes: 4}}
-    shuffle: false
-    columns: [input]
-    sources:
-      - name: gap
-        path: {train: gap-development.tsv, valid: gap-validation.tsv}
-        where: [[score, ">=", 3], [lang, in, [en, no]]]
-        template: {input: "{{x}} {Pronoun-offset}"}
-      - other.jsonl
-"""
-
-
-def parse(text):
-    return parse_recipe_text(text.encode(), "/base", "mix", "mix.yaml")
-
-
-def source(keys):
-    return parse(f"sources: [{{path: a, {keys}}}]").sources[0]
+from riffle_server.recipe.parse import is_recipe_text, parse_recipe_text, recipe_for_data
+from riffle_server.recipe.values import Condition, FormatChoice, Mix, Pack, Template
+from tests.support.recipe_text import FULL, parse
 
 
 def test_every_key_reaches_its_value():
@@ -79,120 +37,8 @@ def test_every_key_reaches_its_value():
     )
 
 
-def test_a_source_inherits_from_the_nearest_level_that_sets_a_key():
-    web, gap, _ = parse(FULL).sources
-
-    assert (web.shuffle, gap.shuffle) == (Shuffle(window=2**30), Shuffle(enabled=False))
-    assert (web.columns, gap.columns) == (None, (("input", "input"),))
-    assert web.tokenize == gap.tokenize == Tokenize("gpt2")
-    assert gap.splits == Splits((("train", Fraction(49, 50)), ("validation", Fraction(1, 50))), "hash")
-
-
-@pytest.mark.parametrize("off", ["null", "false"])
-def test_a_source_turns_off_what_it_would_inherit(off):
-    text = f"splits: 9,1\ntokenize: {{tokenizer: gpt2}}\nsources: [{{path: a, splits: {off}, tokenize: {off}}}]"
-    (only,) = parse(text).sources
-    assert (only.splits, only.tokenize) == (None, None)
-
-
-@pytest.mark.parametrize(
-    "raw",
-    [
-        FULL.encode("utf-8-sig"),
-        FULL.encode("utf-16"),
-        FULL.encode("utf-16-le"),
-        FULL.encode("utf-16-be"),
-        FULL.encode("cp1252"),
-        FULL.replace("name: café", "name: cafe\u0301").encode(),
-        FULL.replace("\n", "\r\n").encode(),
-        FULL.replace("\n", "\r").encode(),
-        f"---\n{FULL}---\n".encode(),
-        FULL.replace("seed: 7", 'seed: "7"').replace("0.1,", "10%,").replace("true", "Yes").encode(),
-        json.dumps(yaml.safe_load(FULL.replace("no]", "'no']")), indent="\t").encode(),
-    ],
-    ids=range(11),
-)
-def test_a_recipe_means_the_same_however_it_was_saved(raw):
-    assert parse_recipe_text(raw, "/base", "mix", "mix.yaml") == parse(FULL)
-    assert is_recipe_text(raw)
-
-
-def test_a_recipe_means_the_same_without_libyaml(monkeypatch):
-    expected = parse(FULL)
-    monkeypatch.delattr(yaml, "CSafeLoader", raising=False)
-    assert parse(FULL) == expected
-
-
-def test_json_with_escaped_emoji_loads():
-    assert parse(json.dumps({"sources": [{"name": "😀", "path": "a"}]})).sources[0].name == "😀"
-
-
-def test_a_dict_may_hold_paths_tuples_and_floats():
-    data = {"sources": ({"path": Path("a"), "weight": 0.1}, {"path": "/b", "weight": Fraction(9, 10)})}
-    assert [(one.paths[None], one.weight) for one in parse_recipe(data, "s3://bucket/x", "mix").sources] == [
-        (("s3://bucket/x/a",), Fraction(1, 10)),
-        (("/b",), Fraction(9, 10)),
-    ]
-
-
-@pytest.mark.parametrize("name", ["no", "007", "1.10", "true", "1e3", "2024-01-01", "1_000"])
-def test_a_name_stays_as_it_was_written(name):
-    recipe = parse(f"sources: [{{name: {name}, path: a}}]\nschedule: [{{at: 0, weights: {{{name}: 1}}}}]")
-    assert recipe.sources[0].name == name
-    assert recipe.schedule[0].weights == {name: 1}
-
-
-def test_unnamed_sources_get_distinct_names_and_are_keyed_by_place():
-    sources = parse("sources: [web/, en/train.csv, de/train.csv, x, x, 'https://u:pw@host/y.csv?sig=1']").sources
-    assert [one.name for one in sources] == ["web", "en/train.csv", "de/train.csv", "x", "x-5", "y.csv"]
-    assert [one.key for one in sources] == ["#0", "#1", "#2", "#3", "#4", "#5"]
-
-
-def test_anchors_and_merges_share_settings():
-    first, second = parse("sources:\n- &a {name: a, path: x, columns: [t]}\n- {<<: *a, name: b}").sources
-    assert (second.name, second.paths, second.columns) == ("b", first.paths, first.columns)
-
-
-def test_proportions_get_a_note_only_if_they_do_not_sum_to_one():
-    text = "datasets: [{{path: a, target_proportion: 0.6}}, {{path: b, target_proportion: {}}}]"
-    assert parse(text.format(0.4)).notes == ()
-    assert "sum to 0.9" in parse(text.format(0.3)).notes[0]
-
-
 def test_a_scale_that_changes_nothing_gets_a_note():
     assert "no effect" in parse("mix: equal\nsources: [{path: a, scale: 2}]").notes[0]
-
-
-@pytest.mark.parametrize(
-    "blend", ["30 a 70 b", "a 30 b 70", "[30, a, 70, b]", "['30', a, '70', b]", "[[a, 30], [b, 70]]", "[30 a, 70 b]"]
-)
-def test_a_blend_loads_in_any_of_its_forms(blend):
-    recipe = parse(f"blend: {blend}")
-    assert [(one.paths[None], one.weight) for one in recipe.sources] == [(("/base/a",), 30), (("/base/b",), 70)]
-    assert recipe.top.mix.rule == "weights"
-
-
-def test_a_blend_of_paths_alone_is_proportional():
-    recipe = parse("blend: a b")
-    assert ([one.name for one in recipe.sources], recipe.top.mix.rule) == (["a", "b"], "proportional")
-
-
-@pytest.mark.parametrize("written", ['"969,30,1"', '"969, 30, 1"', "969/30/1", "[969, 30, 1]", "96.9% 3% 0.1%"])
-def test_megatron_splits_cut_ranges(written):
-    shares = (("train", Fraction(969, 1000)), ("validation", Fraction(30, 1000)), ("test", Fraction(1, 1000)))
-    assert source(f"splits: {written}").splits == Splits(shares, "range")
-
-
-def test_split_by_is_inherited_apart_from_the_shares():
-    (only,) = parse("split_by: range\nsources: [{path: a, splits: {train: 1, test: 0}}]").sources
-    assert only.splits == Splits((("train", 1),), "range")
-
-
-def test_lists_of_conditions_are_alternatives():
-    assert source("where: [[[a, '=', 007]], [[b, not in, [1, 2.5]], [c, '!=', null]]]").where == (
-        (Condition("a", "==", "007"),),
-        (Condition("b", "not in", (1, 2.5)), Condition("c", "!=", None)),
-    )
 
 
 @pytest.mark.parametrize(
@@ -200,27 +46,6 @@ def test_lists_of_conditions_are_alternatives():
 )
 def test_eos_can_be_left_alone_turned_off_or_zero(written, eos):
     assert parse(f"sources: [a]\npack: {{length: 8{written}}}").pack.eos is eos
-
-
-def test_a_tokenizer_is_a_path_only_if_it_looks_like_one(tmp_path):
-    (tmp_path / "mine").mkdir()
-
-    def tokenizer(name):
-        recipe = parse_recipe({"sources": ["a"], "tokenize": {"tokenizer": name}}, str(tmp_path), "mix")
-        return recipe.sources[0].tokenize.tokenizer
-
-    assert [tokenizer(name) for name in ("org/model", "t.json", "./t", "mine")] == [
-        "org/model",
-        f"{tmp_path}/t.json",
-        f"{tmp_path}/t",
-        f"{tmp_path}/mine",
-    ]
-
-
-def test_paths_become_absolute(monkeypatch):
-    monkeypatch.setenv("HOME", "/home/me")
-    (only,) = parse("sources: [{path: [~/a, ../b, 'file:///c/./d/', 's3://k/x/../y', 'e{0..1}.tar::f.tar']}]").sources
-    assert only.paths[None] == ("/home/me/a", "/b", "/c/d", "s3://k/y", "/base/e{0..1}.tar", "/base/f.tar")
 
 
 def test_a_path_to_data_is_a_recipe_of_one_source(tmp_path, monkeypatch):
@@ -286,44 +111,6 @@ def test_a_mistake_is_told_with_its_place(text, message):
     with pytest.raises(RecipeError, match=message) as error:
         parse(text)
     assert str(error.value).startswith("mix.yaml line ")
-
-
-def test_a_dict_that_holds_itself_is_refused():
-    data = {}
-    data["sources"] = [data]
-    with pytest.raises(RecipeError, match="levels deep"):
-        parse_recipe(data, "/base", "mix")
-
-
-@pytest.mark.parametrize("libyaml", [True, False])
-@pytest.mark.parametrize(
-    "storage",
-    [
-        "hunter2",
-        "[hunter2]",
-        "{secret:hunter2}",
-        "{secret: *hunter2}",
-        "{secret: !hunter2 x}",
-        "{secret: 'hunter2}",
-        "{secret: @hunter2}",
-        "{a: 1}\nsecret:hunter2: 1",
-    ],
-)
-def test_no_message_shows_a_value_under_storage(storage, libyaml, monkeypatch):
-    if not libyaml:
-        monkeypatch.delattr(yaml, "CSafeLoader", raising=False)
-    with pytest.raises(RecipeError) as error:
-        parse(f"sources: [a]\nstorage: {storage}")
-    assert "hunter2" not in str(error.value)
-    assert error.value.__cause__ is None
-
-
-def test_storage_options_keep_their_types():
-    assert source("storage: {key: 12345, anon: no, config_kwargs: {retries: 3}}").storage == {
-        "key": "12345",
-        "anon": False,
-        "config_kwargs": {"retries": 3},
-    }
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,85 @@
+import json
+from fractions import Fraction
+from pathlib import Path
+
+import pytest
+import yaml
+
+from riffle import RecipeError
+from riffle_server.recipe.parse import is_recipe_text, parse_recipe, parse_recipe_text
+from tests.support.recipe_text import FULL, parse
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        FULL.encode("utf-8-sig"),
+        FULL.encode("utf-16"),
+        FULL.encode("utf-16-le"),
+        FULL.encode("utf-16-be"),
+        FULL.encode("cp1252"),
+        FULL.replace("name: café", "name: cafe\u0301").encode(),
+        FULL.replace("\n", "\r\n").encode(),
+        FULL.replace("\n", "\r").encode(),
+        f"---\n{FULL}---\n".encode(),
+        FULL.replace("seed: 7", 'seed: "7"').replace("0.1,", "10%,").replace("true", "Yes").encode(),
+        json.dumps(yaml.safe_load(FULL.replace("no]", "'no']")), indent="\t").encode(),
+    ],
+    ids=range(11),
+)
+def test_a_recipe_means_the_same_however_it_was_saved(raw):
+    assert parse_recipe_text(raw, "/base", "mix", "mix.yaml") == parse(FULL)
+    assert is_recipe_text(raw)
+
+
+def test_a_recipe_means_the_same_without_libyaml(monkeypatch):
+    expected = parse(FULL)
+    monkeypatch.delattr(yaml, "CSafeLoader", raising=False)
+    assert parse(FULL) == expected
+
+
+def test_json_with_escaped_emoji_loads():
+    assert parse(json.dumps({"sources": [{"name": "😀", "path": "a"}]})).sources[0].name == "😀"
+
+
+def test_a_dict_may_hold_paths_tuples_and_floats():
+    data = {"sources": ({"path": Path("a"), "weight": 0.1}, {"path": "/b", "weight": Fraction(9, 10)})}
+    assert [(one.paths[None], one.weight) for one in parse_recipe(data, "s3://bucket/x", "mix").sources] == [
+        (("s3://bucket/x/a",), Fraction(1, 10)),
+        (("/b",), Fraction(9, 10)),
+    ]
+
+
+def test_anchors_and_merges_share_settings():
+    first, second = parse("sources:\n- &a {name: a, path: x, columns: [t]}\n- {<<: *a, name: b}").sources
+    assert (second.name, second.paths, second.columns) == ("b", first.paths, first.columns)
+
+
+def test_a_dict_that_holds_itself_is_refused():
+    data = {}
+    data["sources"] = [data]
+    with pytest.raises(RecipeError, match="levels deep"):
+        parse_recipe(data, "/base", "mix")
+
+
+@pytest.mark.parametrize("libyaml", [True, False])
+@pytest.mark.parametrize(
+    "storage",
+    [
+        "hunter2",
+        "[hunter2]",
+        "{secret:hunter2}",
+        "{secret: *hunter2}",
+        "{secret: !hunter2 x}",
+        "{secret: 'hunter2}",
+        "{secret: @hunter2}",
+        "{a: 1}\nsecret:hunter2: 1",
+    ],
+)
+def test_no_message_shows_a_value_under_storage(storage, libyaml, monkeypatch):
+    if not libyaml:
+        monkeypatch.delattr(yaml, "CSafeLoader", raising=False)
+    with pytest.raises(RecipeError) as error:
+        parse(f"sources: [a]\nstorage: {storage}")
+    assert "hunter2" not in str(error.value)
+    assert error.value.__cause__ is None
