@@ -11,6 +11,7 @@ import json
 import numbers
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,11 @@ _INTEGER = re.compile(rf"[-+]?{_DIGITS}")
 _DECIMAL = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _STANDARD_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
 _QUOTE = "Put quotes around text that starts with one of * ! & > | % @ { [ or that holds a colon and a space."
+# Web pages and word processors leave these spaces, which YAML takes for text.
+_ODD_SPACES = "\xa0\u2002\u2003\u2007\u2009\u200a\u200b\u202f\u3000"
+_ODD_SPACE = re.compile(f"[{_ODD_SPACES}]")
+_MEANT_AS_SYNTAX = re.compile(f"(?:^-?|:)[{_ODD_SPACES}]|[{_ODD_SPACES}]#")
+_CURLY_QUOTES = tuple("\u2018\u201a\u201c\u201e")
 _TOO_DEEP = f"it nests more than {MAX_DEPTH} levels deep. Flatten it."
 _TOO_MANY = f"it holds more than {MAX_VALUES:,} values once repeats are written out. Put long lists in manifests."
 
@@ -117,19 +123,32 @@ def _syntax_error(error: yaml.YAMLError, text: str, file_name: str) -> RecipeErr
     written = "".join(text.split("\n")[line - 1 : line])
     if re.match(r" *\t", written):
         fix = "Indent with spaces, not tabs."
-    elif "\xa0" in text:
-        fix = "The file holds no-break spaces, as text copied from a web page does. Replace them with plain ones."
     elif "escape" in problem or "hex" in problem:
         fix = "Write paths with /, or put text that holds backslashes in single quotes."
+    elif written.startswith("```"):
+        fix = "Remove the lines of ``` that were copied with it."
+    elif odd_spaces := _odd_spaces(text, 1, line):
+        fix = odd_spaces[-1]  # the parser may stumble some lines later
     else:
         fix = f"Check the indentation and the brackets. {_QUOTE}"
     return RecipeError(f"{file_name} line {line}: this is not valid YAML or JSON ({problem}). {fix}")
+
+
+def _odd_spaces(text: str, first: int, last: int) -> list[str]:
+    """What to say about each of these lines that has one."""
+    return [
+        f"Line {number} has the {unicodedata.name(found[0]).lower()} (U+{ord(found[0]):04X}), as text copied from a "
+        "web page does. Replace it with a plain space."
+        for number, line in enumerate(text.split("\n")[first - 1 : last], first)
+        if not line.lstrip(" ").startswith("#") and (found := _ODD_SPACE.search(line))
+    ]
 
 
 class _Composer:
     def __init__(self, text: str, file_name: str) -> None:
         loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
         self._events: Iterator[Any] = yaml.parse(text, Loader=loader)
+        self._text = text
         self._file_name = file_name
         self._anchors: dict[str, Item] = {}
 
@@ -158,10 +177,25 @@ class _Composer:
             return self._anchors[event.anchor]
         if event.tag is not None and event.tag not in _STANDARD_TAGS:
             raise self._error(line, f"YAML tags are not read. {_QUOTE}")
-        item = _scalar(event, line) if isinstance(event, yaml.ScalarEvent) else self._collection(event, line, depth)
+        if isinstance(event, yaml.ScalarEvent):
+            item = _scalar(event.value if event.style else self._unquoted(event, line), event, line)
+        else:
+            item = self._collection(event, line, depth)
         if event.anchor is not None:
             self._anchors[event.anchor] = item
         return item
+
+    def _unquoted(self, event: Any, line: int) -> str:
+        """The text, unless it has taken in what only looks like a space or a quote."""
+        text: str = event.value
+        if text.isascii():
+            return text
+        if _MEANT_AS_SYNTAX.search(text):
+            fixes = _odd_spaces(self._text, line, event.end_mark.line + 1)
+            raise self._error(line, " ".join(["YAML takes only a plain space for a space.", *fixes[:1]]))
+        if text.startswith(_CURLY_QUOTES):
+            raise self._error(line, "a curly quote would be part of the text. Use plain quotes, instead or around it.")
+        return text.rstrip(_ODD_SPACES)
 
     def _collection(self, start: Any, line: int, depth: int) -> Item:
         members, size = [], 1
@@ -200,8 +234,7 @@ def quoted_key(key: str) -> str:
     return repr(re.sub(r"(?s)([:=]).+", r"\1...", key)[:60])
 
 
-def _scalar(event: Any, line: int) -> Item:
-    text: str = event.value
+def _scalar(text: str, event: Any, line: int) -> Item:
     value: Any = text
     if not event.style and not (event.tag or "").endswith(":str"):
         if text.lower() in _WORDS:

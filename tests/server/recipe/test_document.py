@@ -1,4 +1,5 @@
 import json
+import re
 from fractions import Fraction
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import yaml
 
 from riffle import RecipeError
 from riffle_server.recipe.parse import is_recipe_text, parse_recipe, parse_recipe_text
-from tests.support.recipe_text import FULL, parse
+from tests.support.recipe_text import FULL, parse, source
 
 
 @pytest.mark.parametrize(
@@ -83,3 +84,44 @@ def test_no_message_shows_a_value_under_storage(storage, libyaml, monkeypatch):
         parse(f"sources: [a]\nstorage: {storage}")
     assert "hunter2" not in str(error.value)
     assert error.value.__cause__ is None
+
+
+@pytest.mark.parametrize("libyaml", [True, False])
+@pytest.mark.parametrize(("space", "name"), [("\xa0", "no-break space (U+00A0)"), ("\u3000", "space (U+3000)")])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "seed:_7\nsources: [a]",
+        "seed:_7\n\n# more\nsources: [a]",
+        "sources:_[a]",
+        "sources:_\n- a",
+        "sources: [{path:_a}]",
+        "sources: [{path: a, where: [[lang, in, [en,_de]]]}]",
+        "sources: [{path: a, template: {x:_'y'}}]",
+        "sources: [a_# old\n]",
+        "__shuffle: false\nsources: [a]",
+    ],
+)
+def test_a_space_that_yaml_takes_for_text_is_named_with_its_line(lines, space, name, libyaml, monkeypatch):
+    if not libyaml:
+        monkeypatch.delattr(yaml, "CSafeLoader", raising=False)
+    text = f"#{space}pasted\nby: samples\n{lines.replace('_', space)}\nepoch: 5\n"
+    with pytest.raises(RecipeError, match=rf"[Ll]ine 3 has [\w ]*{re.escape(name)}"):
+        parse(text)
+
+
+def test_a_no_break_space_stays_inside_text_and_is_dropped_after_it():
+    only = source("where: [[city, in, [Le\xa0Mans, Nice\xa0, '\xa0']]], template: {x: 'Q\xa0:\xa0{q}'}")
+    assert only.where[0][0].value == ("Le\xa0Mans", "Nice", "\xa0")
+    assert only.templates[0].literals == ("Q\xa0:\xa0", "")
+
+
+def test_curly_quotes_are_not_taken_for_part_of_a_value():
+    with pytest.raises(RecipeError, match="line 1: a curly quote"):
+        source("where: [[lang, '!=', “en”]]")
+    assert source("where: [[title, in, ['“Up”', say “hi”]]]").where[0][0].value == ("“Up”", "say “hi”")
+
+
+def test_a_fence_copied_with_a_recipe_is_named():
+    with pytest.raises(RecipeError, match=r"line 1: .*Remove the lines of ```"):
+        parse("```yaml\nsources: [a]\n```\n")
