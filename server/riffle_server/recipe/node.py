@@ -150,8 +150,9 @@ class Node:
         """Ordinary dicts, lists and scalars, for options that another layer checks."""
         if self.is_mapping:
             return {key: Node(item, self.file_name).plain() for key, item in self.value.items()}
-        if self.is_list:
-            return [Node(item, self.file_name).plain() for item in self.value]
+        if self.is_list:  # lists hold names, such as a column called `no`
+            members = (Node(item, self.file_name) for item in self.value)
+            return [member.value if isinstance(member.value, str) else member.plain() for member in members]
         return _FLAGS.get(self.item.text.lower(), self.value)
 
     def _comma_fix(self) -> str:

@@ -62,3 +62,8 @@ def test_storage_options_keep_their_types():
         "anon": False,
         "config_kwargs": {"retries": 3},
     }
+
+
+def test_names_in_a_formats_options_are_not_taken_for_flags():
+    chosen = source("format: {name: csv, header: yes, column_names: [no, 'on', 'true']}").format
+    assert chosen.options == {"header": True, "column_names": ["no", "on", "true"]}
