@@ -32,7 +32,7 @@ from riffle_server.formats.arrays import (
 from riffle_server.formats.base import Format, Piece, Scan, Shard
 from riffle_server.formats.columnar import damaged
 from riffle_server.formats.limits import MAX_COLUMNS, MAX_ROW_BYTES, READ_BATCH_BYTES
-from riffle_server.formats.named_arrays import choose_columns, is_named, names_option
+from riffle_server.formats.named_arrays import check_names, choose_columns, is_named, names_option
 from riffle_server.storage.files import File
 
 MAGIC = b"\x93NUMPY"
@@ -146,6 +146,7 @@ class Npz(Format):
         archive = zipfile.ZipFile(stream)
         if len(archive.infolist()) > MAX_COLUMNS:
             raise ValueError(f"it has over {MAX_COLUMNS:,} arrays")
+        check_names(self._names, [name.removesuffix(".npy") for name in archive.namelist()], file.path, "arrays")
         for member in archive.infolist():
             name = member.filename.removesuffix(".npy")
             if self._names and not is_named(name, self._names):

@@ -98,6 +98,12 @@ def test_stored_members_are_entered_anywhere_and_deflated_ones_streamed(tmp_path
     assert [batch["id"].to_pylist() for batch in batches_of(Npz(), tmp_path / "part.npz")] == [[0], [1], [2]]
 
 
+def test_a_misspelt_array_is_shown_the_names_in_the_archive(tmp_path):
+    np.savez(tmp_path / "a.npz", images=numbers(6, 4), labels=numbers(6))
+    with pytest.raises(DataError, match=r"named 'lables'\. It has: images, labels\."):
+        pieces_of(Npz({"arrays": ["images", "lables"]}), tmp_path / "a.npz")
+
+
 def test_an_archive_of_two_splits_names_the_option(tmp_path):
     np.savez(tmp_path / "a.npz", x_train=numbers(60, 4), y_train=numbers(60), x_test=numbers(9, 4), y_test=numbers(9))
     with pytest.raises(DataError, match=r"arrays: \[x_train, y_train\]"):
