@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -21,7 +22,7 @@ from riffle_server.formats.text_file import FindEdge, Run, TextFile
 from riffle_server.formats.text_format import COMMON_OPTIONS, TextFormat, piece_of, with_compressions
 
 _OPTIONS = ("delimiter", "quote", "header", "skip_rows", "column_names", "types", "decimal", "nulls")
-_TOTALS = re.compile(r"(Grand [Tt]otal|Totals?|TOTALS?):?")
+_TOTALS = re.compile(r"((Grand|GRAND) (?i:totals?)|Totals?|TOTALS?|Sum|SUM):?")
 _dialect = lru_cache(Dialect)  # keeps its compiled patterns
 
 
@@ -154,9 +155,12 @@ class _Columns:
             if name in self._stated and not self._fits(cells, self._stated[name]):
                 raise self._misfit(run, name, cells)
             if "text" not in kinds and (name not in self._stated or name in self._unnamed):
-                kinds.add(self._cells.kind_of(cells))
-                if "ambiguous" in kinds and name not in self._questions:
-                    self._questions[name] = self._question(run, name, cells)
+                kinds |= self._cells.kinds_of(cells)
+                if "text" not in kinds and name not in self._questions:
+                    if "missing" in kinds:
+                        self._questions[name] = self._question_about_missing(run, name, cells)
+                    elif "ambiguous" in kinds:
+                        self._questions[name] = self._question_about_commas(run, name, cells)
         if rows := len(columns[0]):
             self._totals = self._question_about_totals(run, rows - 1, columns)
 
@@ -196,7 +200,17 @@ class _Columns:
             "option `types`, or list it in `nulls` if it marks a missing value",
         )
 
-    def _question(self, run: Run, name: str, cells: pa.Array) -> DataError:
+    def _question_about_missing(self, run: Run, name: str, cells: pa.Array) -> DataError:
+        row = self._cells.first_missing(cells)
+        mark = cells[row].as_py().strip()
+        return self._splitter.error_at(
+            run,
+            row,
+            f"{mark!r} in column {name!r} may stand for a missing value, or make the whole column text. Set the "
+            f"format's option `nulls: [{_quoted(mark)}]`, or `types: {{{name}: string}}`",
+        )
+
+    def _question_about_commas(self, run: Run, name: str, cells: pa.Array) -> DataError:
         row = self._cells.first_ambiguous(cells)
         return self._splitter.error_at(
             run,
@@ -206,15 +220,21 @@ class _Columns:
         )
 
     def _question_about_totals(self, run: Run, row: int, columns: list[pa.Array]) -> DataError | None:
-        name = self.names[0]
-        if name in self._stated or not _TOTALS.fullmatch(columns[0][row].as_py()):
+        name, label = self.names[0], columns[0][row].as_py()
+        if name in self._stated or not _TOTALS.fullmatch(label.strip()):
             return None
-        kinds = {self._cells.kind_of(cells[row:]) for cells in columns[1:]}
-        if "text" in kinds or kinds <= {"null"}:
+        kinds = {kind for cells in columns[1:] for kind in self._cells.kinds_of(cells[row:])}
+        if "text" in kinds or kinds <= {"null", "missing", "error"}:
             return None
         return self._splitter.error_at(
             run,
             row,
-            "the last line seems to hold totals, not a sample. Remove it, or keep it with the format's option "
-            f"`types: {{{name}: string}}`",
+            "the last line seems to hold totals, not a sample. To keep it, set the format's option "
+            f"`types: {{{name}: string}}`. To leave it out, also give the source "
+            f"`where: [[{name}, not in, [{_quoted(label)}]]]`",
         )
+
+
+def _quoted(cell: str) -> str:
+    """As a recipe spells it."""
+    return json.dumps(cell, ensure_ascii=False)

@@ -11,6 +11,8 @@ TYPE_NAMES = ("string", "bool", "float32", "float64", *(f"{u}int{bits}" for u in
 
 _INTEGER = r"-?(0|[1-9]\d*)"  # a plus sign or a leading zero makes a code
 _NOT_FINITE = r"(?i:nan|-?inf(inity)?)"
+# What spreadsheets (#N/A, #DIV/0!, in any language), R and databases write in place of a value.
+_MISSING = r"#(N/[AD]|NV|¡?[A-Z][A-Z/0]*[!?])|NA|<NA>|(?i:n/a|null)|\\N"
 _GROUP_MARKS = {".": "[, \u00a0\u202f]", ",": "[. \u00a0\u202f]"}
 _FIRST_CELLS = 16
 
@@ -42,11 +44,25 @@ class Cells:
             return (_without(cells, self._nulls) if len(self._nulls) else cells).cast(type)
         return self._with_decimal_point(self._trimmed(cells)).cast(type)
 
-    def kind_of(self, cells: pa.Array) -> str:
-        """One of the kinds that `type_of` knows."""
-        if len(cells) > _FIRST_CELLS and self.kind_of(cells.slice(0, _FIRST_CELLS)) == "text":
-            return "text"
+    def kinds_of(self, cells: pa.Array) -> set[str]:
+        """Some of the kinds that `type_of` knows."""
+        if len(cells) > _FIRST_CELLS and "text" in self.kinds_of(cells.slice(0, _FIRST_CELLS)):
+            return {"text"}
         values = self._trimmed(cells).drop_null()
+        kind = self._kind_of(values)
+        if kind == "text" and (missing := _matches(values, _MISSING)).true_count:
+            # NA may be a word, but a spreadsheet's error is in doubt even alone: other shards may hold the numbers.
+            errors = {"error"} if pc.starts_with(values.filter(missing), "#").true_count else set()
+            return {"missing", *errors, self._kind_of(values.filter(pc.invert(missing)))}
+        return {kind}
+
+    def first_missing(self, cells: pa.Array) -> int:
+        return int(pc.index(_matches(self._trimmed(cells), _MISSING), True).as_py())
+
+    def first_ambiguous(self, cells: pa.Array) -> int:
+        return int(pc.index(_matches(self._trimmed(cells), self._float), False).as_py())
+
+    def _kind_of(self, values: pa.Array) -> str:
         if not len(values):
             return "null"
         if _all_match(values, "(?i:true|false)"):
@@ -67,9 +83,6 @@ class Cells:
         exact = _kind_of_integers(integers) == "int" and pc.all(pc.is_finite(finite.cast(pa.float64()))).as_py()
         return "float" if exact else "text"
 
-    def first_ambiguous(self, cells: pa.Array) -> int:
-        return int(pc.index(_matches(self._trimmed(cells), self._float), False).as_py())
-
     def _trimmed(self, cells: pa.Array) -> pa.Array:
         return _without(pc.ascii_trim_whitespace(cells), self._blanks)
 
@@ -82,7 +95,10 @@ class Cells:
 
 
 def type_of(kinds: set[str]) -> pa.DataType | None:
-    """The type of a column whose runs have these kinds, or None if it holds numbers that can be read in two ways."""
+    """The type of a column whose runs have these kinds, or None if it can be read in two ways."""
+    if "missing" in kinds:
+        others = type_of(kinds - {"missing", "error"})
+        return pa.string() if others == pa.string() or (others == pa.null() and "error" not in kinds) else None
     kinds = kinds - {"null"}
     if not kinds:
         return pa.null()

@@ -2,14 +2,17 @@ import csv
 import gzip
 import io
 import random
+import re
 from dataclasses import replace
 
 import pyarrow as pa
 import pytest
+import yaml
 
 from riffle import DataError, RecipeError
 from riffle_server.formats.csv import Csv, Tsv
 from riffle_server.formats.schema import join_schemas
+from tests.support.commands import json_lines
 from tests.support.text_shards import damage, read_rows, shard_at, use_small_blocks
 
 ROWS = [
@@ -100,9 +103,11 @@ def test_whatever_python_writes_is_read_back_wherever_the_cuts_fall(read, monkey
         (["1", ".5", "1e-05", "1.5E3", "NaN", "-inf"], [1.0, 0.5, 1e-05, 1500.0, float("nan"), float("-inf")]),
         (["TRUE", "false", ""], [True, False, None]),
         (["", ""], [None, None]),
-        *((["1", odd], None) for odd in ["007", "1e5", "+49", "0x1F", "NA", "true", "1.0e999", "٣", str(2**63)]),
+        *((["1", odd], None) for odd in ["007", "1e5", "+49", "0x1F", "#1", "true", "1.0e999", "٣", str(2**63)]),
         (["0.5", str(2**53 + 1)], None),
         (["Nan", "inf"], None),
+        (["NA", "null", ""], None),
+        (["1", "#N/A", "one"], None),
         (["2024-01-02", "2024-01-03"], None),
         (["1,2", "1,2,3"], None),
     ],
@@ -111,6 +116,31 @@ def test_a_column_is_typed_only_if_all_of_its_cells_plainly_are(read, monkeypatc
     use_small_blocks(monkeypatch, block_bytes)
     rows = read(written([{"key": "k", "x": cell} for cell in cells]))
     assert repr([row["x"] for row in rows]) == repr(values or cells)
+
+
+@pytest.mark.parametrize("block_bytes", [1, 1 << 20])
+@pytest.mark.parametrize("mark", ["#N/A", "#DIV/0!", "#NAME?", "#WERT!", "NA", "n/a", "NULL", "\\N"])
+@pytest.mark.parametrize(("cell", "value"), [("7", 7), ("0.5", 0.5), ("TRUE", True)])
+def test_a_mark_for_a_missing_value_does_not_turn_a_column_into_text(read, monkeypatch, mark, cell, value, block_bytes):
+    use_small_blocks(monkeypatch, block_bytes)
+    content = written([{"key": "k", "x": x} for x in (cell, "", mark, cell)])
+    with pytest.raises(DataError, match=r"line 4: .* in column 'x' .*`types: {x: string}`") as error:
+        read(content)
+    advice = yaml.safe_load(re.search("`(nulls: .*?)`", str(error.value))[1])
+    assert [row["x"] for row in read(content, **advice)] == [value, None, None, value]
+    assert [row["x"] for row in read(content, types={"x": "string"})] == [cell, "", mark, cell]
+
+
+@pytest.mark.parametrize("label", ["Total", "GRAND TOTAL:", " Sum "])
+def test_the_advice_on_a_line_of_totals_leaves_it_out(tmp_path, label):
+    (tmp_path / "a.csv").write_text(f"item,price\ntea,2\n,3\n{label},5\n")
+    with pytest.raises(DataError, match=r"line 4: .*totals") as error:
+        Csv().scan(shard_at(tmp_path / "a.csv"))
+    advice = yaml.safe_load("\n".join(re.findall(r"`(\w+: .*?)`", str(error.value))))
+    source = {"path": str(tmp_path / "a.csv"), "format": {"types": advice["types"]}, "where": advice["where"]}
+    (tmp_path / "mix.yaml").write_text(yaml.safe_dump({"sources": [source]}))
+    rows = json_lines("peek", tmp_path / "mix.yaml", "--in-order", "--cache", tmp_path / "cache")
+    assert rows == [{"item": "tea", "price": 2}, {"item": "", "price": 3}]
 
 
 def test_a_shard_of_numbers_is_read_as_written_when_another_holds_text(tmp_path):
@@ -163,6 +193,7 @@ def test_a_tsv_that_a_spreadsheet_quoted_is_unquoted(read):
         ("x,1\ny,2\n", "line 1: .*`column_names`", {"column_names": ["a", "b"]}, [["x", 1], ["y", 2]]),
         ("a,b\na,c\na,d\n", "line 1: .*'a' is also a value", {"header": False}, [["a", "b"], ["a", "c"], ["a", "d"]]),
         ("a,b\nx,1\nTotal,1\n", "line 3: .*totals", {"types": {"a": "string"}}, [["x", 1], ["Total", 1]]),
+        ("a,b\nx,#N/A\n", "line 2: '#N/A' .*`nulls", {"nulls": ["#N/A"]}, [["x", None]]),
         ("0,1\n5,6\n", "`header: true`", {"header": True}, [[5, 6]]),
         ("a,b\nkg,m\n1,2\n3,4\n", "units", {"skip_rows": 2, "column_names": ["a", "b"]}, [[1, 2], [3, 4]]),
         ('a,b\n"x" y,z\n', "line 2: a quote .*`quote: none`", {"quote": "none"}, [['"x" y', "z"]]),
