@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, Protocol
 
+from riffle import RecipeError
 from riffle_server.storage.files import File, FileInfo
 from riffle_server.storage.local import Disk
 from riffle_server.storage.remote import connect, origin
-from riffle_server.storage.secrets import remember_options, remember_url
+from riffle_server.storage.secrets import redact_path, remember_options, remember_url
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://")
+_CHAIN = re.compile(r"(\w+::)+(?=[\w+.-]+://)")
 
 
 class Backend(Protocol):
@@ -26,6 +28,8 @@ class Backend(Protocol):
 
 def remote_protocol(path: str) -> str | None:
     """A URL's protocol, or None for a path on this machine."""
+    if chain := _CHAIN.match(path):
+        raise RecipeError(f"{redact_path(path)} is a chain of URLs, which Riffle does not read. Remove `{chain[0]}`.")
     match = _URL.match(path)
     return match[1].lower() if match and match[1] != "file" else None
 

@@ -148,3 +148,8 @@ access.Storage().walk({str(tmp_path)!r}), store.Store({str(tmp_path)!r}).list()
 assert not {{"fsspec", "s3fs", "botocore"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_chain_of_urls_is_not_taken_for_a_missing_file():
+    with pytest.raises(RecipeError, match="Remove `simplecache::`"):
+        Storage().stat("simplecache::memory://bucket/a.jsonl")
