@@ -134,9 +134,7 @@ class S3Client:
             raise Fault(Kind.LASTING, str(error)) from None
         except (Fault, Missing, Replaced, RecipeError):
             raise
-        except (
-            Exception
-        ) as error:  # botocore lets through errors of its parsers, of urllib3 and of credential refreshes
+        except Exception as error:  # botocore lets through those of its parsers, urllib3 and credential refreshes
             self._renew()
             raise Fault(Kind.PASSING, f"{type(error).__name__}: {str(error)[:200]}") from None
 
