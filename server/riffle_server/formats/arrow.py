@@ -32,7 +32,6 @@ from riffle_server.storage.files import File
 
 class Arrow(Format):
     name = "arrow"
-    suffixes = (".arrow", ".arrows", ".feather", ".ipc")
 
     def scan(self, shard: Shard) -> Scan:
         file = shard.file

@@ -76,7 +76,7 @@ class Format(ABC):
     """Reads one kind of shard. Damage is a DataError that names the file, the cause and the fix."""
 
     name: ClassVar[str]
-    suffixes: ClassVar[tuple[str, ...]] = ()  # lower case, such as ".jsonl.gz"
+    suffixes: ClassVar[tuple[str, ...]] = ()  # of a plug-in, such as ".fvecs"; the registry has the built-in ones
     option_names: ClassVar[tuple[str, ...]] = ()
     version: ClassVar[int] = 1  # raise it when cached scans no longer hold
 

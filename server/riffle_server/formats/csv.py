@@ -19,7 +19,7 @@ from riffle_server.formats.csv_table import QuotesMayBeText, Splitter
 from riffle_server.formats.csv_types import TYPE_NAMES, Cells, type_of
 from riffle_server.formats.schema import WRITTEN_AS_TEXT
 from riffle_server.formats.text_file import FindEdge, Run, TextFile
-from riffle_server.formats.text_format import COMMON_OPTIONS, TextFormat, piece_of, with_compressions
+from riffle_server.formats.text_format import COMMON_OPTIONS, TextFormat, piece_of
 
 _OPTIONS = ("delimiter", "quote", "header", "skip_rows", "column_names", "types", "decimal", "nulls")
 _TOTALS = re.compile(r"((Grand|GRAND) (?i:totals?)|Totals?|TOTALS?|Sum|SUM):?")
@@ -32,7 +32,6 @@ class _ReadWithoutQuotes(Exception):
 
 class Csv(TextFormat):
     name = "csv"
-    suffixes = with_compressions(".csv")
     option_names = (*_OPTIONS, *COMMON_OPTIONS)
     usual_delimiter: ClassVar[str] = ","
 
@@ -132,7 +131,6 @@ class Csv(TextFormat):
 
 class Tsv(Csv):
     name = "tsv"
-    suffixes = with_compressions(".tsv")
     usual_delimiter = "\t"
 
 

@@ -32,7 +32,6 @@ _DESCRIPTION_MEMORY = 1024
 
 class FastLlm(TokenFile):
     name = "fast_llm"
-    suffixes = (".fast_llm_dataset",)
 
     def _documents(self, shard: Shard) -> Documents:
         file = shard.file

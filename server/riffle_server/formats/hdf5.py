@@ -42,7 +42,6 @@ _COPIED_SHARE = 1000  # a file counts as mappable if at most one byte in this ma
 
 class Hdf5(Format):
     name = "hdf5"
-    suffixes = (".h5", ".hdf5", ".hdf", ".he5")
     option_names = ("datasets", "strings")
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:

@@ -17,7 +17,6 @@ from riffle import DataError
 from riffle_server.formats.base import Piece, Scan
 from riffle_server.formats.jsonl import JsonLines
 from riffle_server.formats.text_file import FindEdge, Run, TextFile
-from riffle_server.formats.text_format import with_compressions
 from riffle_server.order.constants import BLOCK_BYTES
 
 _IS_PUNCTUATION = bytes(byte in b'"[]{},' for byte in range(256))
@@ -26,7 +25,6 @@ _DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(25
 
 class Json(JsonLines):
     name = "json"
-    suffixes = with_compressions(".json")
 
     def scan_text(self, text: TextFile) -> tuple[pa.Schema, list[Piece], dict[str, Any]]:
         if opening := re.match(rb"\s*\[", text.peek(BLOCK_BYTES)):

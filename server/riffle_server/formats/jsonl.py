@@ -24,7 +24,7 @@ from riffle_server.formats.base import VALUES_PER_ROW, Piece, Scan
 from riffle_server.formats.json_types import Misfit, Place
 from riffle_server.formats.limits import MAX_NESTING
 from riffle_server.formats.text_file import FindEdge, Run, TextFile, count_lines, edge_after
-from riffle_server.formats.text_format import COMMON_OPTIONS, TextFormat, piece_of, with_compressions
+from riffle_server.formats.text_format import COMMON_OPTIONS, TextFormat, piece_of
 
 _FIRST_ROWS = 8
 _MAX_CELLS = 1 << 27  # keys times rows in one run: every row takes up room for every key
@@ -35,7 +35,6 @@ _GAP = re.compile("[ \t\r\n\ufeff]*")  # joined files leave byte order marks bet
 
 class JsonLines(TextFormat):
     name = "jsonl"
-    suffixes = with_compressions(".jsonl", ".ndjson")
     option_names = ("ignore", *COMMON_OPTIONS)
     may_be_windows_1252 = False
 

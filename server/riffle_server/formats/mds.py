@@ -30,7 +30,6 @@ COMPRESSIONS = {".br": "brotli", ".bz2": "bz2", ".gz": "gzip", ".snappy": "snapp
 
 class Mds(Format):
     name = "mds"
-    suffixes = (".mds", *(f".mds{suffix}" for suffix in COMPRESSIONS))
     option_names = ("parse_numbers",)
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:

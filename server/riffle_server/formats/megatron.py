@@ -33,7 +33,6 @@ _MARK_DOCUMENTS = 1 << 15  # the scan notes how many spans come before every so 
 
 class Megatron(TokenFile):
     name = "megatron"
-    suffixes = (".idx",)
 
     def companions(self, path: str) -> Mapping[str, str]:
         return {"bin": re.sub(r"(?i)\.idx$", "", path) + (".BIN" if path.endswith(".IDX") else ".bin")}

@@ -75,7 +75,6 @@ class Npy(Format):
     """One array: a column, or a column for each field if it is a plain table of records."""
 
     name = "npy"
-    suffixes = (".npy",)
     option_names = ("column",)
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
@@ -112,7 +111,6 @@ class Npz(Format):
     """A zip file of arrays. Those that share a first dimension are the columns."""
 
     name = "npz"
-    suffixes = (".npz",)
     option_names = ("arrays",)
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:

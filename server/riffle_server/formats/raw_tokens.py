@@ -32,7 +32,6 @@ _DATATROVE_DTYPES = {b"2": "uint16", b"4": "uint32"}
 
 class RawTokens(TokenFile):
     name = "tokens"
-    suffixes = (".bin", ".ds")
     option_names = ("dtype", "eos", "bos")
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from riffle_server.formats.base import Piece, Scan
 from riffle_server.formats.text_file import LINE_END, FindEdge, TextFile, edge_after
-from riffle_server.formats.text_format import COMMON_OPTIONS, TextFormat, piece_of, with_compressions
+from riffle_server.formats.text_format import COMMON_OPTIONS, TextFormat, piece_of
 
 _SCHEMA = pa.schema({"text": pa.string()})
 _EDGES: dict[str, FindEdge] = {
@@ -23,7 +23,6 @@ _EDGES: dict[str, FindEdge] = {
 
 class Text(TextFormat):
     name = "text"
-    suffixes = with_compressions(".txt", ".text")
     option_names = ("by", *COMMON_OPTIONS)
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:

@@ -23,10 +23,6 @@ _NOT_WESTERN = re.compile(
 )
 
 
-def with_compressions(*suffixes: str) -> tuple[str, ...]:
-    return tuple(suffix + packed for suffix in suffixes for packed in ("", ".gz", ".gzip", ".zst", ".zstd"))
-
-
 def piece_of(run: Run, rows: int) -> Piece:
     return Piece(rows, len(run.data), run.start, run.stop)
 

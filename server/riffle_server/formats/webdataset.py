@@ -45,7 +45,6 @@ class _Row:
 
 class WebDataset(Format):
     name = "webdataset"
-    suffixes = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".tar.zstd")
     option_names = ("decode",)
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:

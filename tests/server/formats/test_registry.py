@@ -32,9 +32,9 @@ def plugins(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", registry.BUILT_IN)
 def test_the_table_agrees_with_each_built_in_format(name):
-    found = registry.format_class(name)
-    assert found.name == name
-    assert {registry.format_by_name(f"/data/x{suffix}") for suffix in found.suffixes if suffix != ".npy"} <= {name}
+    _, suffixes = registry.BUILT_IN[name]
+    assert registry.format_class(name).name == name
+    assert {registry.format_by_name(f"/data/x{suffix}") for suffix in suffixes} == {name}
 
 
 @pytest.mark.parametrize(
