@@ -141,6 +141,7 @@ class _Columns:
         self.names = column_names(header.cells)
         self._unnamed = {name for name, cell in zip(self.names, header.cells, strict=True) if not cell}
         self._splitter = splitter
+        self._has_semicolons = header.dialect.delimiter == ";"  # as where 12.000 is twelve thousand
         self._cells = cells
         stated = dict.fromkeys(self.names, types) if isinstance(types, str) else types
         self._stated = {str(name): pa.type_for_alias(alias) for name, alias in stated.items()}
@@ -153,12 +154,7 @@ class _Columns:
             if name in self._stated and not self._fits(cells, self._stated[name]):
                 raise self._misfit(run, name, cells)
             if "text" not in kinds and (name not in self._stated or name in self._unnamed):
-                kinds |= self._cells.kinds_of(cells)
-                if "text" not in kinds and name not in self._questions:
-                    if "missing" in kinds:
-                        self._questions[name] = self._question_about_missing(run, name, cells)
-                    elif "ambiguous" in kinds:
-                        self._questions[name] = self._question_about_commas(run, name, cells)
+                kinds |= self._kinds_of(run, name, cells)
         if rows := len(columns[0]):
             self._totals = self._question_about_totals(run, rows - 1, columns)
 
@@ -180,6 +176,20 @@ class _Columns:
             inferred = name not in self._stated and type != pa.string()
             fields.append(pa.field(name, type, metadata={WRITTEN_AS_TEXT: b"1"} if inferred else None))
         return pa.schema(fields)
+
+    def _kinds_of(self, run: Run, name: str, cells: pa.Array) -> set[str]:
+        """Also notes what to ask, should the column's type stay in doubt."""
+        kinds = self._cells.kinds_of(cells)
+        grouped = self._cells.first_grouped(cells) if self._has_semicolons and "float" in kinds else None
+        if grouped is not None:
+            kinds = kinds - {"float"} | {"grouped"}
+        if "text" not in kinds and name not in self._questions:
+            if "missing" in kinds:
+                self._questions[name] = self._question_about_missing(run, name, cells)
+            elif "ambiguous" in kinds or grouped is not None:
+                row = self._cells.first_ambiguous(cells) if grouped is None else grouped
+                self._questions[name] = self._question_about_decimals(run, row, name, cells)
+        return kinds
 
     def _fits(self, cells: pa.Array, type: pa.DataType) -> bool:
         try:
@@ -208,12 +218,11 @@ class _Columns:
             f"format's option `nulls: [{_quoted(mark)}]`, or `types: {{{name}: string}}`",
         )
 
-    def _question_about_commas(self, run: Run, name: str, cells: pa.Array) -> DataError:
-        row = self._cells.first_ambiguous(cells)
+    def _question_about_decimals(self, run: Run, row: int, name: str, cells: pa.Array) -> DataError:
         return self._splitter.error_at(
             run,
             row,
-            f"{cells[row].as_py()[:60]!r} in column {name!r} may have a decimal comma or a thousands separator, or be "
+            f"{cells[row].as_py()[:60]!r} in column {name!r} may have a decimal mark or a thousands separator, or be "
             f'text. Set the format\'s option `decimal` to "," or ".", or set `types: {{{name}: string}}`',
         )
 

@@ -62,6 +62,13 @@ class Cells:
     def first_ambiguous(self, cells: pa.Array) -> int:
         return int(pc.index(_matches(self._trimmed(cells), self._float), False).as_py())
 
+    def first_grouped(self, cells: pa.Array) -> int | None:
+        """The first number such as 12.000, if every point among `cells` may separate thousands."""
+        values = self._trimmed(cells)
+        if self._decimal or not _all_match(values, f"{_INTEGER}|{_grouped(',')}|{_MISSING}"):
+            return None
+        return int(pc.index(_matches(values, _grouped(",")), True).as_py())
+
     def _kind_of(self, values: pa.Array) -> str:
         if not len(values):
             return "null"
@@ -108,7 +115,7 @@ def type_of(kinds: set[str]) -> pa.DataType | None:
         return pa.int64()
     if kinds == {"not finite"} or kinds & {"bool", "long", "text"}:
         return pa.string()
-    return None if "ambiguous" in kinds else pa.float64()
+    return None if "ambiguous" in kinds or kinds - {"int", "not finite"} == {"grouped"} else pa.float64()
 
 
 def _kind_of_integers(values: pa.Array) -> str:

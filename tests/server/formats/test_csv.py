@@ -143,6 +143,13 @@ def test_the_advice_on_a_line_of_totals_leaves_it_out(tmp_path, label):
     assert rows == [{"item": "tea", "price": 2}, {"item": "", "price": 3}]
 
 
+@pytest.mark.parametrize("block_bytes", [1, 1 << 20])
+@pytest.mark.parametrize("content", ["a,b\nx,1.234\ny,0.500\n", "a;b\nx;1.234\ny;0.500\n", "a;b\nx;1.234\ny;0.5\n"])
+def test_a_point_is_decimal_where_it_cannot_separate_thousands(read, monkeypatch, content, block_bytes):
+    use_small_blocks(monkeypatch, block_bytes)
+    assert [row["b"] for row in read(content)] == [1.234, 0.5]
+
+
 def test_a_shard_of_numbers_is_read_as_written_when_another_holds_text(tmp_path):
     numbers, codes = shard_at(tmp_path / "a", "k,x\na,1.50\nb,\n"), shard_at(tmp_path / "b", "k,x\na,007\n")
     scan = Csv().scan(numbers)
@@ -194,6 +201,8 @@ def test_a_tsv_that_a_spreadsheet_quoted_is_unquoted(read):
         ("a,b\na,c\na,d\n", "line 1: .*'a' is also a value", {"header": False}, [["a", "b"], ["a", "c"], ["a", "d"]]),
         ("a,b\nx,1\nTotal,1\n", "line 3: .*totals", {"types": {"a": "string"}}, [["x", 1], ["Total", 1]]),
         ("a,b\nx,#N/A\n", "line 2: '#N/A' .*`nulls", {"nulls": ["#N/A"]}, [["x", None]]),
+        ("a;b\nx;7\ny;12.000\n", "line 3: '12.000' .*`decimal`", {"decimal": ","}, [["x", 7], ["y", 12000]]),
+        ("a;b\nx;1.234\n", "line 2: '1.234' .*`decimal`", {"decimal": "."}, [["x", 1.234]]),
         ("0,1\n5,6\n", "`header: true`", {"header": True}, [[5, 6]]),
         ("a,b\nkg,m\n1,2\n3,4\n", "units", {"skip_rows": 2, "column_names": ["a", "b"]}, [[1, 2], [3, 4]]),
         ('a,b\n"x" y,z\n', "line 2: a quote .*`quote: none`", {"quote": "none"}, [['"x" y', "z"]]),
