@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -18,10 +19,10 @@ from riffle_server.formats.csv_table import QuotesMayBeText, Splitter
 from riffle_server.formats.csv_types import TYPE_NAMES, Cells, type_of
 from riffle_server.formats.schema import WRITTEN_AS_TEXT
 from riffle_server.formats.text_file import FindEdge, Run, TextFile
-from riffle_server.formats.text_format import COMMON_OPTIONS, TextFormat, piece_of, with_compressions
+from riffle_server.formats.text_format import COMMON_OPTIONS, TextFormat, piece_of
 
 _OPTIONS = ("delimiter", "quote", "header", "skip_rows", "column_names", "types", "decimal", "nulls")
-_TOTALS = re.compile(r"(Grand [Tt]otal|Totals?|TOTALS?):?")
+_TOTALS = re.compile(r"((Grand|GRAND) (?i:totals?)|Totals?|TOTALS?|Sum|SUM):?")
 _dialect = lru_cache(Dialect)  # keeps its compiled patterns
 
 
@@ -31,7 +32,6 @@ class _ReadWithoutQuotes(Exception):
 
 class Csv(TextFormat):
     name = "csv"
-    suffixes = with_compressions(".csv")
     option_names = (*_OPTIONS, *COMMON_OPTIONS)
     usual_delimiter: ClassVar[str] = ","
 
@@ -131,7 +131,6 @@ class Csv(TextFormat):
 
 class Tsv(Csv):
     name = "tsv"
-    suffixes = with_compressions(".tsv")
     usual_delimiter = "\t"
 
 
@@ -142,6 +141,7 @@ class _Columns:
         self.names = column_names(header.cells)
         self._unnamed = {name for name, cell in zip(self.names, header.cells, strict=True) if not cell}
         self._splitter = splitter
+        self._has_semicolons = header.dialect.delimiter == ";"  # as where 12.000 is twelve thousand
         self._cells = cells
         stated = dict.fromkeys(self.names, types) if isinstance(types, str) else types
         self._stated = {str(name): pa.type_for_alias(alias) for name, alias in stated.items()}
@@ -154,9 +154,7 @@ class _Columns:
             if name in self._stated and not self._fits(cells, self._stated[name]):
                 raise self._misfit(run, name, cells)
             if "text" not in kinds and (name not in self._stated or name in self._unnamed):
-                kinds.add(self._cells.kind_of(cells))
-                if "ambiguous" in kinds and name not in self._questions:
-                    self._questions[name] = self._question(run, name, cells)
+                kinds |= self._kinds_of(run, name, cells)
         if rows := len(columns[0]):
             self._totals = self._question_about_totals(run, rows - 1, columns)
 
@@ -179,6 +177,20 @@ class _Columns:
             fields.append(pa.field(name, type, metadata={WRITTEN_AS_TEXT: b"1"} if inferred else None))
         return pa.schema(fields)
 
+    def _kinds_of(self, run: Run, name: str, cells: pa.Array) -> set[str]:
+        """Also notes what to ask, should the column's type stay in doubt."""
+        kinds = self._cells.kinds_of(cells)
+        grouped = self._cells.first_grouped(cells) if self._has_semicolons and "float" in kinds else None
+        if grouped is not None:
+            kinds = kinds - {"float"} | {"grouped"}
+        if "text" not in kinds and name not in self._questions:
+            if "missing" in kinds:
+                self._questions[name] = self._question_about_missing(run, name, cells)
+            elif "ambiguous" in kinds or grouped is not None:
+                row = self._cells.first_ambiguous(cells) if grouped is None else grouped
+                self._questions[name] = self._question_about_decimals(run, row, name, cells)
+        return kinds
+
     def _fits(self, cells: pa.Array, type: pa.DataType) -> bool:
         try:
             self._cells.convert(cells, type)
@@ -196,25 +208,40 @@ class _Columns:
             "option `types`, or list it in `nulls` if it marks a missing value",
         )
 
-    def _question(self, run: Run, name: str, cells: pa.Array) -> DataError:
-        row = self._cells.first_ambiguous(cells)
+    def _question_about_missing(self, run: Run, name: str, cells: pa.Array) -> DataError:
+        row = self._cells.first_missing(cells)
+        mark = cells[row].as_py().strip()
         return self._splitter.error_at(
             run,
             row,
-            f"{cells[row].as_py()[:60]!r} in column {name!r} may have a decimal comma or a thousands separator, or be "
+            f"{mark!r} in column {name!r} may stand for a missing value, or make the whole column text. Set the "
+            f"format's option `nulls: [{_quoted(mark)}]`, or `types: {{{name}: string}}`",
+        )
+
+    def _question_about_decimals(self, run: Run, row: int, name: str, cells: pa.Array) -> DataError:
+        return self._splitter.error_at(
+            run,
+            row,
+            f"{cells[row].as_py()[:60]!r} in column {name!r} may have a decimal mark or a thousands separator, or be "
             f'text. Set the format\'s option `decimal` to "," or ".", or set `types: {{{name}: string}}`',
         )
 
     def _question_about_totals(self, run: Run, row: int, columns: list[pa.Array]) -> DataError | None:
-        name = self.names[0]
-        if name in self._stated or not _TOTALS.fullmatch(columns[0][row].as_py()):
+        name, label = self.names[0], columns[0][row].as_py()
+        if name in self._stated or not _TOTALS.fullmatch(label.strip()):
             return None
-        kinds = {self._cells.kind_of(cells[row:]) for cells in columns[1:]}
-        if "text" in kinds or kinds <= {"null"}:
+        kinds = {kind for cells in columns[1:] for kind in self._cells.kinds_of(cells[row:])}
+        if "text" in kinds or kinds <= {"null", "missing", "error"}:
             return None
         return self._splitter.error_at(
             run,
             row,
-            "the last line seems to hold totals, not a sample. Remove it, or keep it with the format's option "
-            f"`types: {{{name}: string}}`",
+            "the last line seems to hold totals, not a sample. To keep it, set the format's option "
+            f"`types: {{{name}: string}}`. To leave it out, also give the source "
+            f"`where: [[{name}, not in, [{_quoted(label)}]]]`",
         )
+
+
+def _quoted(cell: str) -> str:
+    """As a recipe spells it."""
+    return json.dumps(cell, ensure_ascii=False)
