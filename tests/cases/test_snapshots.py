@@ -116,3 +116,13 @@ def test_a_shard_that_is_overwritten_in_mid_run_is_named(tmp_path):
         np.save(tmp_path / "b.npy", np.ones((2, 1 << 18), np.uint8))
         with pytest.raises(riffle.DataError, match=r"b\.npy has changed"):
             stream.batch_at(7999)
+
+
+def test_a_checkpoint_of_another_split_is_refused_where_its_job_has_the_same_snapshot_open(folder):
+    recipe = recipe_of(folder, splits={"train": 1, "test": 1}, split_by="range")
+    own, other = (batches(recipe, 5, split=split)[0].checkpoint for split in ("train", "test"))
+    with riffle.Stream(recipe, 5, job="halves", resume=own) as stream:
+        with pytest.raises(riffle.CheckpointError, match="its own checkpoint"):
+            stream.restore(other)
+        with pytest.raises(riffle.CheckpointError, match="its own checkpoint"):
+            riffle.Stream(recipe, 5, job="halves", resume=other)

@@ -36,7 +36,7 @@ class Navigator:
 
     def resume(self, geometry: Geometry, saved: Saved, seed: int | None = None) -> Standing:
         message, recipe = saved.message, self.contents.recipe
-        saved.check_recipe(recipe)
+        saved.check_stream(recipe, self.contents.split, self.contents.evaluation)
         if seed is None and recipe.seed != message.recipe_seed:
             seed = recipe.seed
         if seed not in (None, message.seed):

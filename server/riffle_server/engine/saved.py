@@ -36,15 +36,21 @@ class Saved:
     def stretch(self) -> Stretch:
         return Stretch(self.rules, self.mark.phase)
 
-    def check_recipe(self, recipe: Recipe) -> None:
-        """Raises if the two share no source. Every other difference would then only mislead."""
-        states, keys = self.message.phase.sources, {source.key for source in recipe.sources}
+    def check_stream(self, recipe: Recipe, split: str, evaluation: bool) -> None:
+        """Raises if it is another stream's checkpoint. Every other difference would then only mislead."""
+        message = self.message
+        states, keys = message.phase.sources, {source.key for source in recipe.sources}
         if "sources" not in recipe.accept_changes and keys.isdisjoint(state.key for state in states):
             names = [state.key for state in states if not state.removed]
             raise CheckpointError(
                 f"the checkpoint is from another recipe: {recipe.name} has none of its sources "
                 f"({', '.join(names[:20])}{' and more' * (len(names) > 20)}). Use the recipe that it was made with. "
                 "If you did replace or rename every source, add `sources` to the recipe's `accept_changes`."
+            )
+        if (message.split, message.evaluation) != (split, evaluation):
+            raise CheckpointError(
+                f"the checkpoint was made with split={message.split!r} and evaluation={message.evaluation}, but this "
+                f"stream has split={split!r} and evaluation={evaluation}. Give each stream its own checkpoint."
             )
 
     def check_phase(self) -> None:
@@ -132,16 +138,10 @@ def lap_fits(mark: Mark) -> bool:
 
 def pins_for(recipe: Recipe, split: str, evaluation: bool, saved: Saved, *, strict: bool = False) -> dict[str, Pin]:
     """The snapshots that a resume must find. `strict` ignores `accept_changes`."""
-    message = saved.message
-    saved.check_recipe(recipe)
-    if (message.split, message.evaluation) != (split, evaluation):
-        raise CheckpointError(
-            f"the checkpoint was made with split={message.split!r} and evaluation={message.evaluation}, but this "
-            f"stream has split={split!r} and evaluation={evaluation}. Give each stream its own checkpoint."
-        )
+    saved.check_stream(recipe, split, evaluation)
     if "data" in recipe.accept_changes and not strict:
         return {}
-    states = {state.key: state for state in message.phase.sources}
+    states = {state.key: state for state in saved.message.phase.sources}
     for source in recipe.sources:
         if source.key in states and states[source.key].settings_digest != settings_digest(recipe, source):
             raise CheckpointError(
