@@ -64,7 +64,8 @@ class History:
             self._legs = [_Leg(earliest, stop, True)]
             # A new global batch cuts the same order into other steps, so earlier positions are still known.
             if earliest.mark.position and not self._now.anchor.order_changed and not saved.rules.widths:
-                self._legs.insert(0, _Leg(self._navigator.start(Geometry(), self.seed), earliest.mark.position, False))
+                origin = self._navigator.start(Geometry(), self.seed, self._now.course.members)
+                self._legs.insert(0, _Leg(origin, earliest.mark.position, False))
 
     @property
     def seed(self) -> int:

@@ -28,9 +28,11 @@ class Navigator:
         self._courses: weakref.WeakValueDictionary[object, Course] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
-    def start(self, geometry: Geometry, seed: int | None = None) -> Standing:
-        course = self._course(geometry, self.contents.recipe.seed if seed is None else seed, self._members)
-        course.check_whole_steps(shares_at(self.contents, 0)[-1][1].weighting, 0)
+    def start(self, geometry: Geometry, seed: int | None = None, members: tuple[Member, ...] = ()) -> Standing:
+        """`members` are those of a run that has begun, whose recipe may since have listed them in another order."""
+        members = members or self._members
+        course = self._course(geometry, self.contents.recipe.seed if seed is None else seed, members)
+        course.check_whole_steps(for_members(members, shares_at(self.contents, 0)[-1][1].weighting), 0)
         with _within_reach():
             return Standing(course, course.origin, course.anchor_at(course.origin, False))
 

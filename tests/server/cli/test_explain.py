@@ -272,3 +272,17 @@ def test_either_file_of_a_megatron_pair_names_its_rows(tmp_path):
     recipe = write_recipe(tmp_path / "mix.yaml", {"sources": [source]})
     for name in ("tokens.idx", "tokens.bin", tmp_path / "tokens.bin"):
         assert [row for *_, row in explained(recipe, "--row", f"{name}:1")] == ["tokens.idx:1"]
+
+
+def test_positions_before_a_new_batch_size_keep_the_order_that_the_sources_had_then(tmp_path):
+    sources = [
+        {"name": name, "path": write_rows(tmp_path / name, ({"id": f"{name}:{n}"} for n in range(30))), "weight": 1}
+        for name in ("a.jsonl", "b.jsonl")
+    ]
+    with riffle.Stream(write_recipe(tmp_path / "mix.yaml", {"sources": sources}), 4) as stream:
+        seen, checkpoint = take(stream, 5), stream.checkpoint()
+    recipe = write_recipe(tmp_path / "mix.yaml", {"sources": sources[::-1]})
+    with riffle.Stream(recipe, 6, resume=checkpoint) as stream:
+        checkpoint = stream.checkpoint()
+
+    assert explained(recipe, "--checkpoint", checkpoint, "--positions", "0:20") == without_steps(seen)
