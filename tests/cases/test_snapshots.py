@@ -96,6 +96,31 @@ def test_a_changed_or_vanished_shard_is_named_at_resume(folder, change, message)
     assert batches(recipe_of(folder, accept_changes=["data"]), 5, resume=checkpoint)
 
 
+@pytest.mark.parametrize("by_setting", [False, True])
+@pytest.mark.parametrize(
+    ("weights", "accepted", "needed"),
+    [
+        ({"data": 2, "b": 2}, [], "data"),
+        ({"data": 2, "b": 1}, [], "data, weights"),
+        ({"data": 1}, [], "data, sources"),
+        ({"data": 2, "b": 1, "c": 1}, [], "data, sources, weights"),
+        ({"data": 2, "b": 1}, ["weights"], "data, weights"),
+    ],
+)
+def test_one_error_names_all_that_a_resume_must_accept(folder, by_setting, weights, accepted, needed):
+    def recipe(weights, accepted=(), shuffle=True):
+        paths = {"data": folder / "d.jsonl", "b": folder / "b.jsonl", "c": folder / "f.jsonl"}
+        sources = [{"name": name, "path": paths[name], "weight": weight} for name, weight in weights.items()]
+        return {"sources": sources, "accept_changes": accepted, "shuffle": shuffle}
+
+    checkpoint, _ = begin(recipe({"data": 1, "b": 1}))
+    if not by_setting:
+        write_shard(folder, "d", 500)
+    with pytest.raises(riffle.CheckpointError, match=rf'source "data".*`accept_changes: \[{needed}\]`'):
+        batches(recipe(weights, accepted, not by_setting), 5, resume=checkpoint)
+    assert batches(recipe(weights, needed.split(", "), not by_setting), 5, resume=checkpoint)
+
+
 def test_a_skipped_shard_is_part_of_the_fingerprint(folder):
     write(folder / "c.jsonl", '{"id": half a line')
     recipe = recipe_of(folder, on_error="skip")

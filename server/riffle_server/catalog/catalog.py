@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 
 from riffle import CheckpointError, DataError, RecipeError
 from riffle_server.catalog import records
-from riffle_server.catalog.listing import ListedShard, Listing, canonical_split, list_shards
+from riffle_server.catalog.listing import ListedShard, Listing, list_shards
 from riffle_server.catalog.scanner import Scanner, Selection
 from riffle_server.catalog.snapshot import Snapshot
 from riffle_server.catalog.tasks import Progress, Runner
 from riffle_server.recipe.sizes import format_size
+from riffle_server.recipe.splits import canonical_split
 from riffle_server.recipe.values import Recipe, Source
 from riffle_server.storage.access import Storage
 from riffle_server.storage.cache import Cache
@@ -35,6 +36,15 @@ class Pin:
 
     fingerprint: bytes
     shards: int
+
+
+class DataChanged(CheckpointError):
+    """A source is not what a checkpoint pins. `undo` is a sentence's start, such as "Restore the shard"."""
+
+    def __init__(self, source: Source, difference: str, undo: str) -> None:
+        accept = f'set `accept_changes: [data]` in the recipe to start a new pass of "{source.name}"'
+        super().__init__(f"{difference}. {undo}, or {accept}.")
+        self.difference = difference
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +111,6 @@ class Catalog:
 
     def _pinned(self, recipe: Recipe, selection: Selection, pin: Pin, progress: Progress) -> Snapshot:
         source, stored = selection.source, self._stored(pin.fingerprint)
-        fix = f'set `accept_changes: [data]` in the recipe to start a new pass of "{source.name}".'
         failure: DataError | None = None
         for shards in _candidates(selection.shards, pin, stored):
             try:
@@ -112,18 +121,17 @@ class Catalog:
             if snapshot.fingerprint == pin.fingerprint:
                 return snapshot
             if stored and (difference := _difference(snapshot, stored)):
-                raise CheckpointError(f"{difference} Restore the shard, or {fix}")
+                raise DataChanged(source, difference, "Restore the shard")
         names = {shard.name for shard in selection.shards}
         for name, *_ in stored or ():
             if name not in names:
-                raise CheckpointError(
-                    f'shard {name} of source "{source.name}" was there when this checkpoint was made, but is gone. '
-                    f"Restore the shard, or {fix}"
-                )
-        raise failure or CheckpointError(
+                gone = f'shard {name} of source "{source.name}" was there when this checkpoint was made, but is gone'
+                raise DataChanged(source, gone, "Restore the shard")
+        raise failure or DataChanged(
+            source,
             f'source "{source.name}" ({len(selection.shards):,} shards, from {selection.shards[0].name}) does not hold '
-            f"the data that this checkpoint was made on ({pin.shards:,} shards), or has another tokenizer. "
-            f"Point `path` at the original files, or {fix}"
+            f"the data that this checkpoint was made on ({pin.shards:,} shards), or has another tokenizer",
+            "Point `path` at the original files",
         )
 
     def _scan(self, recipe: Recipe, selection: Selection, progress: Progress) -> Snapshot:
@@ -238,6 +246,6 @@ def _difference(snapshot: Snapshot, stored: ShardFacts) -> str | None:
         if now != then:
             shard = f'shard {snapshot.reader.path(number)} of source "{snapshot.reader.pieces.source.name}"'
             if now[2] != then[2]:
-                return f"{shard} has {now[2]:,} rows, but had {then[2]:,} when this checkpoint was made."
-            return f"{shard} has changed since this checkpoint was made."
+                return f"{shard} has {now[2]:,} rows, but had {then[2]:,} when this checkpoint was made"
+            return f"{shard} has changed since this checkpoint was made"
     return None

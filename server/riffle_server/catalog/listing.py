@@ -18,8 +18,6 @@ from riffle_server.recipe.values import FormatChoice, Source
 from riffle_server.storage.access import Storage
 from riffle_server.storage.files import FileInfo
 
-__all__ = ["ListedShard", "Listing", "canonical_split", "list_shards"]
-
 
 @dataclass(frozen=True, slots=True)
 class ListedShard:

@@ -47,20 +47,15 @@ class Weigher:
 
     def shares(self, entry: ScheduleEntry | None = None) -> Shares:
         """The shares under an entry of the schedule, or else those with which the recipe starts."""
-        top = self._recipe.top
-        if entry and entry.weights is not None:
-            top = replace(top, mix=Mix("weights"), members=self._named(entry.weights, entry.place), place=entry.place)
-        elif entry and entry.mix:
-            top = replace(top, mix=entry.mix, place=entry.place)
-        found = {leaf.name: (share, stated) for leaf, share, stated in self._divide(top, Fraction(1), 1.0, self.by)}
+        top = _top_under(self._recipe, entry)
+        found = defaultdict(Fraction, self._divide(top, Fraction(1)))
         for source in self._sources:
-            found.setdefault(source.name, (Fraction(0), Stated(0.0, b"")))
-            if found[source.name][0] and not self._sizes[source.name] and self._recipe.epoch != "each_once":
+            if found[source.name] and not self._sizes[source.name] and self._recipe.epoch != "each_once":
                 raise RecipeError(
                     f'{source.place}: source "{source.name}" has a share of the mix, but `where` or `splits` leaves '
                     f"it no {self.by}. Loosen the filter, give it weight 0, or remove it."
                 )
-        asked = normalised([found[source.name][0] * bool(self._sizes[source.name]) for source in self._sources])
+        asked = normalised([found[source.name] * bool(self._sizes[source.name]) for source in self._sources])
         if not any(asked):
             raise RecipeError(
                 f"{top.place or self._recipe.name}: no source has both a weight above 0 and any {self.by} left after "
@@ -78,23 +73,19 @@ class Weigher:
         return Shares(
             tuple(asked),
             Weighting(integer_weights(rates, samples), turns),
-            tuple(found[source.name][1] for source in self._sources),
+            stated_weights(self._recipe, entry, self.by),
             tuple(name for name, size in self._sizes.items() if not size),
         )
 
-    def _divide(
-        self, group: Group, share: Fraction, weight: float, rule: str
-    ) -> Iterator[tuple[Source, Fraction, Stated]]:
+    def _divide(self, group: Group, share: Fraction) -> Iterator[tuple[str, Fraction]]:
         shares = normalised(self._rates(group)) if share else [Fraction(0)] * len(group.members)
         if share and not any(shares) and group.name:  # an empty group: its sources must answer for its share
             shares = [Fraction(1, len(shares))] * len(shares)
         for member, part in zip(group.members, shares, strict=True):
-            own_weight = weight * float(min(member.weight or 0, _HUGE)) if group.mix.rule == "weights" else weight
-            own_rule = records.digest_of(rule, group.mix, member.scale)
             if isinstance(member, Group):
-                yield from self._divide(member, share * part, own_weight, own_rule)
+                yield from self._divide(member, share * part)
             else:
-                yield member, share * part, Stated(own_weight, bytes.fromhex(own_rule)[:4])
+                yield member.name, share * part
 
     def _rates(self, group: Group) -> list[Fraction]:
         mix = group.mix
@@ -113,18 +104,40 @@ class Weigher:
             )
         return unimax_rates(sizes, mix.budget, mix.max_passes)
 
-    def _named(self, weights: Mapping[str, Fraction], place: str) -> tuple[Source | Group, ...]:
-        known = {member.name: member for member in _members(self._recipe.top)}
-        for name in weights:
-            if name not in known:
-                raise RecipeError(
-                    f"{place}: there is no source {name!r}. The names are: {', '.join(list(known)[:40])}."
-                )
-        members = tuple(replace(known[name], weight=weight) for name, weight in weights.items())
-        leaves = [leaf.name for member in members for leaf in _leaves(member)]
-        if len(set(leaves)) < len(leaves):
-            raise RecipeError(f"{place}: a group and a source inside it both have a weight. Name one or the other.")
-        return members
+
+def stated_weights(recipe: Recipe, entry: ScheduleEntry | None, by: str) -> tuple[Stated, ...]:
+    """One for each source of the recipe. It takes no scan."""
+    found = dict(_stated(_top_under(recipe, entry), 1.0, by))
+    return tuple(found.get(source.name, Stated(0.0, b"")) for source in recipe.sources)
+
+
+def _stated(group: Group, weight: float, rule: str) -> Iterator[tuple[str, Stated]]:
+    for member in group.members:
+        own_weight = weight * float(min(member.weight or 0, _HUGE)) if group.mix.rule == "weights" else weight
+        own_rule = records.digest_of(rule, group.mix, member.scale)
+        if isinstance(member, Group):
+            yield from _stated(member, own_weight, own_rule)
+        else:
+            yield member.name, Stated(own_weight, bytes.fromhex(own_rule)[:4])
+
+
+def _top_under(recipe: Recipe, entry: ScheduleEntry | None) -> Group:
+    top = recipe.top
+    if entry and entry.weights is not None:
+        return replace(top, mix=Mix("weights"), members=_named(top, entry.weights, entry.place), place=entry.place)
+    return replace(top, mix=entry.mix, place=entry.place) if entry and entry.mix else top
+
+
+def _named(top: Group, weights: Mapping[str, Fraction], place: str) -> tuple[Source | Group, ...]:
+    known = {member.name: member for member in _members(top)}
+    for name in weights:
+        if name not in known:
+            raise RecipeError(f"{place}: there is no source {name!r}. The names are: {', '.join(list(known)[:40])}.")
+    members = tuple(replace(known[name], weight=weight) for name, weight in weights.items())
+    leaves = [leaf.name for member in members for leaf in _leaves(member)]
+    if len(set(leaves)) < len(leaves):
+        raise RecipeError(f"{place}: a group and a source inside it both have a weight. Name one or the other.")
+    return members
 
 
 def _equal_turns(rates: list[Fraction], turns: tuple[int, ...]) -> list[Fraction]:

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from riffle import CheckpointError
+from riffle_server.catalog.catalog import DataChanged
+from riffle_server.catalog.weights import Stated, stated_weights
 from riffle_server.engine.contents import Contents
 from riffle_server.engine.course import Member, for_members, shares_at, weights_digest
 from riffle_server.engine.saved import Saved
 from riffle_server.order.timeline import Weighting
-from riffle_server.recipe.values import Change, Recipe
+from riffle_server.recipe.values import Change, Recipe, Source
+
+Difference = tuple[Change, str]  # the word that accepts it, and what it is
+_NEW_WEIGHTS: Difference = "weights", "the weights, mix, schedule or `epoch: each_once` are not as in the checkpoint"
+_NAMES_SHOWN = 20
 
 
 @dataclass(slots=True)
@@ -25,7 +32,7 @@ class Changes:
     new_data: list[int] = field(default_factory=list)
     new_weights: bool = False  # in the recipe, up to the checkpoint's position: they may still end as they did
     warnings: list[str] = field(default_factory=list)
-    differences: list[tuple[Change, str]] = field(default_factory=list)  # each with the word that accepts it
+    differences: list[Difference] = field(default_factory=list)
 
     @property
     def new_sources(self) -> bool:
@@ -37,18 +44,17 @@ def accepted_changes(contents: Contents, members: Sequence[Member], saved: Saved
     message, position = saved.message, saved.mark.position
     changes = _match_sources(members, saved)
     _describe_sources(contents, changes, position)
-    drop_out_changed = (saved.rules.epoch == "each_once") != (contents.recipe.epoch == "each_once")
     if changes.new_sources:
-        changes.new_weights = past_changed = _stated_weights_differ(contents, changes.members, saved)
+        stated = shares_at(contents, position)[-1][1].stated
+        changes.new_weights = past_changed = _stated_weights_differ(contents.sources, stated, saved)
     else:
         changes.new_weights = message.weights_digest != weights_digest(contents, changes.members, position)
         # An entry added just at the checkpoint's position still lies ahead.
         past_changed = changes.new_weights and message.weights_digest != weights_digest(
             contents, changes.members, position - 1
         )
-    if past_changed or (drop_out_changed and not contents.evaluation):
-        difference = "the weights, mix, schedule or `epoch: each_once` are not as in the checkpoint"
-        changes.differences.append(("weights", difference))
+    if past_changed or (_drop_out_differs(contents.recipe, saved) and not contents.evaluation):
+        changes.differences.append(_NEW_WEIGHTS)
         changes.warnings.append(f"The weights change at position {position:,}. Each source goes on where it was.")
     _refuse_unaccepted(contents.recipe, changes.differences)
     if changes.new_weights or changes.added or changes.removed or (changes.new_data and not message.reweighted):
@@ -61,6 +67,39 @@ def accepted_changes(contents: Contents, members: Sequence[Member], saved: Saved
     if not any(changes.weighting.weights):
         raise CheckpointError("no source that has a weight has any samples left. Change the recipe's weights.")
     return changes
+
+
+@contextmanager
+def naming_every_change(recipe: Recipe, saved: Saved | None) -> Iterator[None]:
+    """Changed data ends a resume before there are contents to compare. This adds what the recipe alone shows."""
+    try:
+        yield
+    except DataChanged as error:
+        others = list(_stated_differences(recipe, saved)) if saved else []
+        if (others or recipe.accept_changes) and "data" not in recipe.accept_changes:
+            _refuse_unaccepted(recipe, [("data", error.difference), *others])
+        raise
+
+
+def _stated_differences(recipe: Recipe, saved: Saved) -> Iterator[Difference]:
+    message = saved.message
+    then = [state.key for state in message.phase.sources if not state.removed]
+    now = {source.key: source.name for source in recipe.sources}
+    if removed := [key for key in then if key not in now]:
+        yield _new_sources("removed", ", ".join(removed[:_NAMES_SHOWN]))
+    if message.evaluation:  # it has no weights, and a source that its checkpoint lacks may only lack the split
+        return
+    if added := [name for key, name in now.items() if key not in then]:
+        yield _new_sources("added", ", ".join(added[:_NAMES_SHOWN]))
+    entry = next((each for each in reversed(recipe.schedule) if each.at <= saved.mark.position), None)
+    units = [recipe.by] if recipe.by else ["samples", "tokens"]  # the default follows the files
+    stated = (stated_weights(recipe, entry, by) for by in units)
+    if _drop_out_differs(recipe, saved) or all(_stated_weights_differ(recipe.sources, each, saved) for each in stated):
+        yield _NEW_WEIGHTS
+
+
+def _new_sources(verb: str, names: str) -> Difference:
+    return "sources", f"sources were {verb} since the checkpoint was made ({names})"
 
 
 def _match_sources(members: Sequence[Member], saved: Saved) -> Changes:
@@ -85,27 +124,27 @@ def _match_sources(members: Sequence[Member], saved: Saved) -> Changes:
 
 def _describe_sources(contents: Contents, changes: Changes, position: int) -> None:
     def names(places: list[int]) -> str:
-        members = (changes.members[place] for place in places[:20])
+        members = (changes.members[place] for place in places[:_NAMES_SHOWN])
         return ", ".join(each.key if each.source is None else contents.sources[each.source].name for each in members)
 
     for places, verb in ((changes.added, "added"), (changes.removed, "removed")):
         if places:
-            difference = f"sources were {verb} since the checkpoint was made ({names(places)})"
-            changes.differences.append(("sources", difference))
+            changes.differences.append(_new_sources(verb, names(places)))
             changes.warnings.append(f"Sources {verb} at position {position:,}: {names(places)}.")
     if changes.new_data:
         changes.differences.append(("data", f"the data of {names(changes.new_data)} is not that of the checkpoint"))
         changes.warnings.append(f"The data of {names(changes.new_data)} has changed, so a new pass of it starts.")
 
 
-def _stated_weights_differ(contents: Contents, members: Sequence[Member], saved: Saved) -> bool:
+def _drop_out_differs(recipe: Recipe, saved: Saved) -> bool:
+    return (saved.rules.epoch == "each_once") != (recipe.epoch == "each_once")
+
+
+def _stated_weights_differ(sources: Sequence[Source], stated: Sequence[Stated], saved: Saved) -> bool:
     """New sources or sizes move the shares by themselves, so this compares what the recipe states for the others."""
-    stated = shares_at(contents, saved.mark.position)[-1][1].stated
-    pairs = [
-        (state, stated[member.source])
-        for state, member in zip(saved.message.phase.sources, members, strict=False)
-        if member.source is not None and not state.removed
-    ]
+    by_key = {source.key: each for source, each in zip(sources, stated, strict=True)}
+    states = saved.message.phase.sources
+    pairs = [(state, by_key[state.key]) for state in states if state.key in by_key and not state.removed]
     before, after = sum(state.stated_weight for state, _ in pairs), sum(now.weight for _, now in pairs)
     return any(
         state.stated_rule != now.rule
@@ -114,7 +153,7 @@ def _stated_weights_differ(contents: Contents, members: Sequence[Member], saved:
     )
 
 
-def _refuse_unaccepted(recipe: Recipe, differences: Sequence[tuple[Change, str]]) -> None:
+def _refuse_unaccepted(recipe: Recipe, differences: Sequence[Difference]) -> None:
     if refused := [text for change, text in differences if change not in recipe.accept_changes]:
         words = sorted({*recipe.accept_changes, *(change for change, _ in differences)})
         raise CheckpointError(

@@ -8,7 +8,7 @@ from typing import cast
 
 from riffle import CheckpointError
 from riffle.v1 import checkpoint_pb2 as pb
-from riffle_server.catalog.catalog import Pin
+from riffle_server.catalog.catalog import DataChanged, Pin
 from riffle_server.engine.course import settings_digest
 from riffle_server.order.constants import CYCLE, ORDER_VERSION, SOURCE_BITS
 from riffle_server.order.steps import Mark
@@ -144,9 +144,10 @@ def pins_for(recipe: Recipe, split: str, evaluation: bool, saved: Saved, *, stri
     states = {state.key: state for state in saved.message.phase.sources}
     for source in recipe.sources:
         if source.key in states and states[source.key].settings_digest != settings_digest(recipe, source):
-            raise CheckpointError(
+            raise DataChanged(
+                source,
                 f'{source.place}: the settings that choose and order the samples of source "{source.name}" (shuffle, '
-                "splits, where, format, tokenize or pack) are not those of the checkpoint. Restore them, or set "
-                f'`accept_changes: [data]` in the recipe to start a new pass of "{source.name}".'
+                "splits, where, format, tokenize or pack) are not those of the checkpoint",
+                "Restore them",
             )
     return {key: Pin(state.fingerprint, state.shards) for key, state in states.items()}

@@ -17,6 +17,7 @@ from riffle.v1 import riffle_pb2 as pb
 from riffle_server.catalog.catalog import Catalog
 from riffle_server.catalog.snapshot import Snapshot
 from riffle_server.catalog.tasks import Progress
+from riffle_server.engine.changes import naming_every_change
 from riffle_server.engine.contents import Contents
 from riffle_server.engine.course import Geometry, Standing
 from riffle_server.engine.engine import Engine
@@ -110,8 +111,9 @@ class Opener:
 
     def _find(self, scope: str, recipe: Recipe, request: pb.Open, saved: Saved | None, progress: Progress) -> Navigator:
         strict = bool(request.identity)
-        pins = pins_for(recipe, request.split, request.evaluation, saved, strict=strict) if saved else None
-        found = self._catalog.find(recipe, request.split, pins, evaluation=request.evaluation, progress=progress)
+        with naming_every_change(recipe, saved):
+            pins = pins_for(recipe, request.split, request.evaluation, saved, strict=strict) if saved else None
+            found = self._catalog.find(recipe, request.split, pins, evaluation=request.evaluation, progress=progress)
         contents = Contents(recipe, request.split, found, request.evaluation)
         if strict and contents.identity != request.identity:
             raise CheckpointError(

@@ -10,8 +10,9 @@ import pytest
 import yaml
 
 from riffle import DataError, RecipeError
-from riffle_server.catalog.listing import canonical_split, list_shards
+from riffle_server.catalog.listing import list_shards
 from riffle_server.recipe.parse import parse_recipe
+from riffle_server.recipe.splits import canonical_split
 from riffle_server.storage.access import Storage
 
 
