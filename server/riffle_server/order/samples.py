@@ -67,11 +67,6 @@ class Order:
             done = stop
         return Samples.join(parts) if parts else Samples(positions, positions, positions)
 
-    def between(self, phase: Phase, first: int, last: int) -> Samples:
-        """The samples at positions `first` to `last`, which all lie in `phase`."""
-        with self._lock:
-            return self._compute(phase, first, last)
-
     def source_steps(self, phase: Phase, first: int, last: int) -> SourceSteps:
         """Steps `first` to `last` of a timeline with widths, which all lie in `phase`."""
         stretch = self.timeline.stretch(phase)
@@ -110,20 +105,16 @@ class Order:
         return order
 
     def _compute_chunk(self, phase: Phase, number: int) -> tuple[int, Samples]:
-        first = max(number * self._chunk_size, phase.start)
-        return first, self._compute(
-            phase, first, min((number + 1) * self._chunk_size, self.timeline.stretch(phase).end)
-        )
-
-    def _compute(self, phase: Phase, first: int, last: int) -> Samples:
-        drawn, sources = self.timeline.stretch(phase).draws(first, last)
+        """The chunk's first position within the phase, and its samples from there."""
+        stretch, first = self.timeline.stretch(phase), max(number * self._chunk_size, phase.start)
+        drawn, sources = stretch.draws(first, min((number + 1) * self._chunk_size, stretch.end))
         by_source, totals = _group(sources, len(drawn))
         present = np.flatnonzero(totals)
         runs = zip(present.tolist(), drawn[present].tolist(), (drawn + totals)[present].tolist(), strict=True)
         draws, addresses = np.empty_like(sources), np.empty_like(sources)
         addresses[by_source] = np.concatenate([self._source(source).addresses(low, high) for source, low, high in runs])
         draws[by_source] = np.arange(len(sources)) + np.repeat(drawn - np.cumsum(totals) + totals, totals)
-        return Samples(sources, draws, addresses)
+        return first, Samples(sources, draws, addresses)
 
 
 def _group(sources: Ints, count: int) -> tuple[Ints, Ints]:

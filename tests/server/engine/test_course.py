@@ -30,7 +30,7 @@ def shares(recipe):
 
 def delivered(recipe, positions):
     standing = place(navigator(recipe))
-    return standing.course.order.between(standing.mark.phase, 0, positions).sources
+    return standing.course.order.samples(standing.mark.phase, np.arange(positions)).sources
 
 
 @pytest.mark.parametrize("rule", [*RULES, "weights"], ids=str)
