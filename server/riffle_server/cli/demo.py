@@ -26,7 +26,7 @@ from riffle_server.engine.course import Geometry, Standing, shares_at
 from riffle_server.engine.feed import mean_sample_bytes
 from riffle_server.engine.navigator import Navigator
 from riffle_server.recipe.parse import recipe_for_data
-from riffle_server.service.recipes import recipe_at
+from riffle_server.service.recipes import local_path, recipe_at
 from riffle_server.service.state import Resources
 
 _LEAST_SAMPLES, _MOST_SAMPLES = 60, 20_000
@@ -72,7 +72,7 @@ def demo(recipe: str | None, split: str, seed: int | None, resources: Resources)
             _say("We write a small corpus, and mix it with this recipe:", "", *_indented(RECIPE.splitlines()), "")
         parsed = recipe_at(recipe)
         standing = Navigator(scan(resources.catalog(), parsed, split)).start(Geometry(), seed)
-        served = Path(recipe).expanduser().absolute()
+        served = local_path(recipe)
         if parsed == recipe_for_data(recipe):  # a server takes only recipe files
             served = folder / "data.yaml"
             served.write_text(json.dumps({"sources": [_absolute(recipe)]}, ensure_ascii=False), encoding="utf-8")
@@ -146,7 +146,7 @@ def _workplace() -> Iterator[tuple[Path, Processes]]:
 
 
 def _absolute(path: str) -> str:
-    return path if "://" in path else str(Path(path).expanduser().absolute())
+    return path if "://" in path else str(local_path(path))
 
 
 def _step(number: int, title: str, text: str) -> None:

@@ -37,7 +37,11 @@ class Grant:
     def require(self, recipe: str) -> None:
         """Says the same whether or not the recipe exists."""
         if not self.allows(recipe):
-            raise AccessDenied(f"this secret may not read a recipe named {recipe!r}. Check the name and the secret.")
+            allowed = ", ".join(self.patterns[:20]) or "none"
+            raise AccessDenied(
+                f"this secret may not read a recipe named {recipe!r}. It may read: {allowed}. "
+                "Check the name and the secret."
+            )
 
 
 EVERYTHING = Grant("", ("*",))

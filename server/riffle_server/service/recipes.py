@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import hashlib
 import json
+import posixpath
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -72,8 +73,8 @@ class ServedRecipes:
     def _read(self, name: str, local_digest: bytes, is_visible: Callable[[str], bool]) -> tuple[Path, bytes]:
         files = self.files()
         if name not in files:
-            close = difflib.get_close_matches(name, list(filter(is_visible, files)), 1)
-            hint = f" Did you mean {close[0]!r}?" if close else ""
+            nearest = _nearest(name, list(filter(is_visible, files)))
+            hint = f" Did you mean {nearest!r}?" if nearest else ""
             raise RecipeError(f"the server has no recipe {name!r}.{hint} Name one that `riffle serve` was given.")
         path, *others = dict.fromkeys(files[name])
         if others:
@@ -100,13 +101,27 @@ class ClientRecipes:
         return Located(scope, commit_scope, lambda: recipe_at(reference.path, reference.text or None))
 
 
+def _nearest(name: str, served: Sequence[str]) -> str | None:
+    """The name that ends in the most of the same parts, as a path to the file does, or else one spelled much alike."""
+    parts = name.replace("\\", "/").split("/")
+    for first in range(len(parts)):
+        if ending := [each for each in served if f"/{each}".endswith("/".join(["", *parts[first:]]))]:
+            return min(ending, key=len)
+    return next(iter(difflib.get_close_matches(name, served, 1)), None)
+
+
 def _scope_of(path: str) -> str:
     return f"{recipe_name(Path(redact_path(path)).name)}-{hashlib.sha256(path.encode()).hexdigest()[:12]}"
 
 
+def local_path(typed: str) -> Path:
+    """A `~` that names no user stays, as in a shell, where `Path.expanduser` would raise."""
+    return Path(posixpath.expanduser(typed)).absolute()
+
+
 def recipe_at(path: str, text: bytes | None = None) -> Recipe:
     """The recipe in the file at `path`, whose bytes may be given, or else a recipe for the data there."""
-    file = Path(path).expanduser().absolute()
+    file = local_path(path)
     suffix = file.suffix.lower()
     if text is None and suffix in RECIPE_SUFFIXES and file.is_file():
         text = _read(file, 16 << 20)

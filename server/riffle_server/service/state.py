@@ -22,7 +22,7 @@ from riffle_server.service.job_records import JobRecords
 from riffle_server.service.jobs import Jobs
 from riffle_server.service.opener import Opener
 from riffle_server.service.rates import Rates
-from riffle_server.service.recipes import Recipes
+from riffle_server.service.recipes import Recipes, local_path
 from riffle_server.service.run_ahead import RunAhead
 from riffle_server.storage.cache import Cache
 from riffle_server.storage.counters import COUNTERS
@@ -52,10 +52,16 @@ class Resources:
     ) -> Resources:
         """From flags as they were typed. What is not given comes from RIFFLE_STATE, RIFFLE_MEMORY and so on."""
         chosen: dict[str, Any] = {}
-        for name, given in (("state", state), ("cache", cache), ("memory", memory), ("disk", disk)):
+        flags = (
+            ("state", state, str),
+            ("cache", cache, local_path),
+            ("memory", memory, parse_size),
+            ("disk", disk, parse_size),
+        )
+        for name, given, parse in flags:
             if text := given or os.environ.get(f"RIFFLE_{name.upper()}"):
                 try:
-                    chosen[name] = text if name == "state" else Path(text) if name == "cache" else parse_size(text)
+                    chosen[name] = parse(text)
                 except (ValueError, RecipeError) as error:
                     raise RecipeError(f"--{name} (RIFFLE_{name.upper()}): {error}") from None
         if chosen.get("memory", MIN_MEMORY) < MIN_MEMORY:

@@ -126,6 +126,10 @@ def test_a_hint_names_only_recipes_that_the_caller_may_read(guarded):
     with pytest.raises(riffle.RecipeError) as refusal:
         riffle.Stream("vision/speech/unreleased", 2, server=guarded.client)
     assert "'speech/unreleased'" not in str(refusal.value)
+    with pytest.raises(riffle.RecipeError, match="Did you mean 'speech/shared'"):
+        riffle.Stream("vision/a/long/way/down/shared.yaml", 2, server=guarded.client)
+    with pytest.raises(riffle.AccessDenied, match=r"It may read: vision/\*, speech/shared\."):
+        riffle.Stream("recipes/vision/mix.yaml", 2, server=guarded.client)
     with pytest.raises(riffle.RecipeError, match=r'without "\.\."'):
         riffle.Stream("vision/../speech/unreleased", 2, server=guarded.client)
 
