@@ -18,7 +18,8 @@ from typing import NamedTuple
 import click
 
 from riffle_server.cli.options import with_resources
-from riffle_server.cli.reading import print_lines, printable, scan, seed_option, split_option, table
+from riffle_server.cli.output import print_lines, printable, table
+from riffle_server.cli.reading import scan, seed_option, split_option
 from riffle_server.cli.rehearsal.corpus import RECIPE, write_corpus
 from riffle_server.cli.rehearsal.processes import Processes, Sample
 from riffle_server.engine.contents import Contents

@@ -16,7 +16,8 @@ from click.core import ParameterSource
 
 from riffle import CheckpointError, RecipeError, _checkpoint
 from riffle_server.cli.options import with_resources
-from riffle_server.cli.reading import json_line, print_lines, print_notes, scan, seed_option, split_option, table
+from riffle_server.cli.output import json_line, print_lines, print_notes, table
+from riffle_server.cli.reading import scan, seed_option, split_option
 from riffle_server.engine.contents import Contents
 from riffle_server.engine.history import History, Visit
 from riffle_server.engine.origins import Origin, Origins, Row

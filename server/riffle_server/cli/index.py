@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import click
 
-from riffle._progress import ScanBar
-from riffle.v1 import riffle_pb2 as pb
-from riffle_server.catalog.catalog import Catalog, Found
+from riffle_server.catalog.catalog import Catalog
 from riffle_server.catalog.ray_runner import ray_runner
-from riffle_server.catalog.tasks import Progress
 from riffle_server.cli.options import with_resources
+from riffle_server.cli.output import json_line, print_lines, print_notes, table
+from riffle_server.cli.reading import find_with_bar
 from riffle_server.recipe.values import Recipe
 from riffle_server.service.recipes import recipe_at
 from riffle_server.service.state import Resources
@@ -49,7 +46,7 @@ def index(recipe: str, splits: tuple[str, ...], as_json: bool, on_ray: bool, res
     parsed = recipe_at(recipe)
     with _catalog(resources, on_ray) as catalog:
         sources = list(_index(catalog, parsed, splits))
-    click.echo(json.dumps({"sources": [each._asdict() for each in sources]}) if as_json else _table(sources))
+    print_lines([json_line({"sources": [each._asdict() for each in sources]})] if as_json else _as_table(sources))
 
 
 @contextmanager
@@ -64,34 +61,16 @@ def _catalog(resources: Resources, on_ray: bool) -> Iterator[Catalog]:
 
 
 def _index(catalog: Catalog, recipe: Recipe, splits: tuple[str, ...]) -> Iterator[_Indexed]:
-    noted = set()
+    noted: set[str] = set()
     for split in dict.fromkeys(splits or catalog.splits(recipe)):
-        found = _find_with_bar(catalog, recipe, split)
-        for note in found.notes:
-            if note not in noted:
-                noted.add(note)
-                click.echo(note, err=True)
+        # As in an evaluation, a source may lack a split other than "train".
+        found = find_with_bar(catalog, recipe, split, evaluation=split != "train")
+        print_notes(note for note in dict.fromkeys(found.notes) if note not in noted)
+        noted.update(found.notes)
         for source, each in zip(found.sources, found.snapshots, strict=True):
             yield _Indexed(source.name, split, each.shard_count, each.rows, each.samples, each.fingerprint.hex())
 
 
-def _find_with_bar(catalog: Catalog, recipe: Recipe, split: str) -> Found:
-    progress = Progress()
-    with ThreadPoolExecutor(1, "index") as pool, ScanBar() as bar:
-        # As in an evaluation, a source may lack a split other than "train".
-        found = pool.submit(catalog.find, recipe, split, evaluation=split != "train", progress=progress)
-        try:
-            while not wait([found], 0.2).done:
-                bar.update(pb.Progress(activity=progress.activity, shards=progress.total, shards_done=progress.done))
-        finally:
-            progress.cancelled = True  # after Ctrl-C, only the shards that have begun are finished
-        return found.result()
-
-
-def _table(sources: list[_Indexed]) -> str:
-    lines = [
-        ["source", *_Indexed._fields[1:]],
-        *([f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in each] for each in sources),
-    ]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map("{:{}{}}".format, line, "<<>>><", widths)).rstrip() for line in lines)
+def _as_table(sources: list[_Indexed]) -> list[str]:
+    rows = ([f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in each] for each in sources)
+    return table([["source", *_Indexed._fields[1:]], *rows], "<<>>><")

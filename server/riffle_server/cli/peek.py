@@ -12,8 +12,9 @@ import pyarrow as pa
 
 from riffle._span import Table as ReceivedTable
 from riffle_server.cli.options import with_resources
+from riffle_server.cli.output import json_line, print_lines
 from riffle_server.cli.plain import for_json, plain_rows
-from riffle_server.cli.reading import json_line, print_lines, scan, seed_option, split_option
+from riffle_server.cli.reading import scan, seed_option, split_option
 from riffle_server.engine.course import Geometry, Standing
 from riffle_server.engine.engine import Engine
 from riffle_server.engine.feed import Feed, Table, mean_sample_bytes

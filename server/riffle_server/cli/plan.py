@@ -11,16 +11,8 @@ import click
 
 from riffle import RecipeError
 from riffle_server.cli.options import with_resources
-from riffle_server.cli.reading import (
-    json_line,
-    print_lines,
-    print_notes,
-    printable,
-    scan,
-    seed_option,
-    split_option,
-    table,
-)
+from riffle_server.cli.output import json_line, print_lines, print_notes, printable, table
+from riffle_server.cli.reading import scan, seed_option, split_option
 from riffle_server.engine.engine import Engine, window_bytes
 from riffle_server.engine.forecast import Forecast, SourceForecast, Window
 from riffle_server.order.constants import MIN_DEFAULT_WINDOW

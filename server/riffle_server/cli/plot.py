@@ -9,7 +9,7 @@ import click
 import numpy as np
 
 from riffle import RiffleError
-from riffle_server.cli.reading import printable
+from riffle_server.cli.output import printable
 from riffle_server.engine.forecast import Floats, Forecast
 
 try:

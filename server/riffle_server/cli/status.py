@@ -15,6 +15,7 @@ from riffle._channel import Lost, call_once
 from riffle._discovery import DEFAULT_PORT, endpoints
 from riffle._server import PRIVATE
 from riffle.v1 import riffle_pb2 as pb
+from riffle_server.cli.output import table
 from riffle_server.service.logs import printable
 from riffle_server.service.report import Report, duration, loads_of, report_of, verdict_on, warnings_of, worst_ranks
 
@@ -109,8 +110,6 @@ def _source(source: Report) -> Sequence[str]:
 
 
 def _table(titles: Sequence[str], rows: Sequence[Sequence[str]], total: int) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
-    for first, *others in (titles, *rows):
-        yield "  ".join(["", first.ljust(widths[0]), *map(str.rjust, others, widths[1:])])
+    yield from (f"  {line}" for line in table([titles, *rows], "<".ljust(len(titles), ">")))
     if total > len(rows):
         yield f"  and {total - len(rows):,} more"

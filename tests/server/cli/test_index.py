@@ -77,3 +77,8 @@ def test_ray_needs_a_state_store(recipe):
     result = run_index(recipe, "--ray")
     assert result.exit_code == 2
     assert "--ray needs --state" in result.output
+
+
+def test_a_files_name_cannot_steer_the_terminal(recipe, tmp_path):
+    (tmp_path / "web" / "\x1b[2J.tmp").write_text("no data")
+    assert run_index(recipe).stderr.count(r"\u001b[2J.tmp") == 1
