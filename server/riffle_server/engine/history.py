@@ -18,7 +18,7 @@ from riffle_server.engine.spans import Seat, Span, SpanCutter
 from riffle_server.order.steps import Mark
 from riffle_server.order.window import ROW_BITS
 
-LAST_POSITION = 1 << 58
+_LAST_POSITION = 1 << 58
 _SPAN_POSITIONS = 1 << 14
 
 
@@ -54,7 +54,7 @@ class History:
 
     def __init__(self, contents: Contents, saved: Saved | None, seed: int | None) -> None:
         self._contents, self._navigator = contents, Navigator(contents)
-        stop = int(contents.sizes.sum()) if contents.evaluation else LAST_POSITION
+        stop = int(contents.sizes.sum()) if contents.evaluation else _LAST_POSITION
         if saved is None:
             self._now = self._navigator.start(Geometry(), seed)
             self._legs = [_Leg(self._now, stop, False)]
@@ -126,7 +126,7 @@ class History:
         if leg is not self._legs[-1]:
             mark = self._navigator.seek(leg.start, leg.stop).mark
         elif course.rules.epoch == "endless":
-            return LAST_POSITION // leg.width, max(1, -(-int(course.drawn(mark)[member]) // size)) * size
+            return _LAST_POSITION // leg.width, max(1, -(-int(course.drawn(mark)[member]) // size)) * size
         elif not 0 < mark.step == mark.epoch_step:  # a checkpoint between two epochs belongs to the earlier
             mark = course.steps.advance(mark, course.steps.left(mark))
         return mark.step, int(course.drawn(mark)[member])

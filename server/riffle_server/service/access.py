@@ -44,7 +44,7 @@ class Grant:
             )
 
 
-EVERYTHING = Grant("", ("*",))
+_EVERYTHING = Grant("", ("*",))
 
 
 class Access:
@@ -57,7 +57,7 @@ class Access:
 
     def grant(self, secret: str) -> Grant:
         if self._path is None:
-            return EVERYTHING
+            return _EVERYTHING
         self._refresh(self._path)
         # Digests have one length, and all are compared, so the time taken tells nothing of any secret.
         digest = _digest(secret)

@@ -16,7 +16,7 @@ from riffle_server.service.job_records import JOBS
 from riffle_server.storage.store import DamagedRecord, Key, Store
 
 _DAY = 86_400
-JOB_SECONDS, SNAPSHOT_SECONDS, CACHE_SECONDS = 30 * _DAY, 90 * _DAY, 90 * _DAY
+_JOB_SECONDS, _SNAPSHOT_SECONDS, _CACHE_SECONDS = 30 * _DAY, 90 * _DAY, 90 * _DAY
 MOST_JOBS = 1000
 _SNAPSHOTS_AT_ONCE = 1000
 
@@ -25,8 +25,8 @@ def prune(store: Store) -> int:
     """Gives the number of records removed. Servers touch the snapshots of their open jobs, so those are never old."""
     now = time.time()
     jobs = sorted(store.list((JOBS,)), key=lambda each: -each.modified)
-    old = [each.key for place, each in enumerate(jobs) if place >= MOST_JOBS or now - each.modified > JOB_SECONDS]
-    old += [each.key for each in store.list(("cache",)) if now - each.modified > CACHE_SECONDS]
+    old = [each.key for place, each in enumerate(jobs) if place >= MOST_JOBS or now - each.modified > _JOB_SECONDS]
+    old += [each.key for each in store.list(("cache",)) if now - each.modified > _CACHE_SECONDS]
     for key in old:
         store.delete(key)
     return len(old) + _prune_snapshots(store)
@@ -50,7 +50,7 @@ def _prune_snapshots(store: Store) -> int:
 
 
 def _old_snapshots(store: Store) -> set[Key]:
-    return {each.key for each in store.list((SNAPSHOTS,)) if time.time() - each.modified > SNAPSHOT_SECONDS}
+    return {each.key for each in store.list((SNAPSHOTS,)) if time.time() - each.modified > _SNAPSHOT_SECONDS}
 
 
 def _needed_by_commits(store: Store) -> set[Key]:

@@ -16,8 +16,8 @@ M = TypeVar("M", bound=Message)
 
 MAX_REQUEST_BYTES = 32 << 20
 MAX_BATCH = 1 << 22  # samples for one rank
-MAX_GLOBAL_BATCH = 1 << 26
-MAX_NAME = 256  # characters
+_MAX_GLOBAL_BATCH = 1 << 26
+_MAX_NAME = 256  # characters
 MAX_WORKERS = 1 << 12
 _MAX_DETAILS = 2500  # bytes: they travel in metadata, up to three times as long, of which gRPC allows 8 KiB
 
@@ -38,8 +38,8 @@ def parse(kind: type[M], data: bytes) -> M:
 
 def check_name(what: str, name: str) -> None:
     """No name is ever joined to a path. One that tries to leave its folder is refused all the same, as a mistake."""
-    if not 0 < len(name) <= MAX_NAME:
-        raise RecipeError(f"the name of the {what} has {len(name):,} characters. Use 1 to {MAX_NAME}.")
+    if not 0 < len(name) <= _MAX_NAME:
+        raise RecipeError(f"the name of the {what} has {len(name):,} characters. Use 1 to {_MAX_NAME}.")
     if ".." in name.replace("\\", "/").split("/"):
         raise RecipeError(f'the name of the {what} is {name!r}. Use one without "..".')
 
@@ -57,10 +57,10 @@ def check_open(request: pb.Open) -> None:
     if request.batch_sizes and not request.single_source:
         raise RecipeError("a batch size for each source needs single_source=True.")
     for size in request.batch_sizes.values() or [request.batch_size]:
-        if not 0 < size <= MAX_BATCH or size * request.world_size > MAX_GLOBAL_BATCH:
+        if not 0 < size <= MAX_BATCH or size * request.world_size > _MAX_GLOBAL_BATCH:
             raise RecipeError(
                 f"batch_size is {size:,} on {request.world_size:,} ranks. Use 1 to {MAX_BATCH:,} samples for a rank, "
-                f"and at most {MAX_GLOBAL_BATCH:,} for all."
+                f"and at most {_MAX_GLOBAL_BATCH:,} for all."
             )
     if request.evaluation and request.last == pb.LAST_DROP:
         raise RecipeError('an evaluation gives every sample, so last="drop" is refused. Use "short" or "pad".')

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import logging
 import signal
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,7 +26,7 @@ DEFAULT_ADDRESS = "127.0.0.1:7470"
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    """The arguments of `riffle serve`. They can be pickled, and unsafe ones cannot be made."""
+    """The arguments of `riffle serve`. Unsafe ones cannot be made."""
 
     recipes: Sequence[str | Path]
     listen: str = DEFAULT_ADDRESS
@@ -72,22 +71,19 @@ class Addresses(NamedTuple):
     health: str | None
 
 
-def run_server(
-    settings: Settings, on_listening: Callable[[Addresses], object], stop: threading.Event | None = None
-) -> None:
-    """Serves until `stop` is set, then drains. With no `stop`, it needs the main thread and ends on SIGTERM or SIGINT.
+def run_server(settings: Settings, on_listening: Callable[[Addresses], object]) -> None:
+    """Serves until SIGTERM or SIGINT, then drains. It needs the main thread.
 
     Threads that wait for storage may outlive it, so a process that is done should leave through `os._exit`.
     """
     with contextlib.closing(asyncio.new_event_loop()) as loop:  # asyncio.run would wait for those threads
-        loop.run_until_complete(_serve(settings, on_listening, stop))
+        loop.run_until_complete(_serve(settings, on_listening))
 
 
-async def _serve(settings: Settings, on_listening: Callable[[Addresses], object], stop: threading.Event | None) -> None:
-    if stop is None:
-        stop = threading.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+async def _serve(settings: Settings, on_listening: Callable[[Addresses], object]) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
     recipes = ServedRecipes([Path(each) for each in settings.recipes])
     access = Access(Path(settings.access) if settings.access else None)
     state = ServerState(recipes, settings.resources, access, settings.max_consumers)
@@ -104,6 +100,5 @@ async def _serve(settings: Settings, on_listening: Callable[[Addresses], object]
             log.warning("%s", exposure)
         log.info("Serving.", extra={"address": address, "metrics": url or "", "state": state.catalog.store.location})
         on_listening(Addresses(address, url, health))
-        while not stop.is_set():
-            await asyncio.sleep(0.1)
+        await stop.wait()
         log.info("Stopping.", extra={"consumers": len(state.reads)})

@@ -28,7 +28,7 @@ from riffle_server.storage.cache import Cache
 from riffle_server.storage.counters import COUNTERS
 from riffle_server.storage.store import Store
 
-MIN_MEMORY = 1 << 20
+_MIN_MEMORY = 1 << 20
 MAX_CONSUMERS = 8192
 
 
@@ -64,8 +64,8 @@ class Resources:
                     chosen[name] = parse(text)
                 except (ValueError, RecipeError) as error:
                     raise RecipeError(f"--{name} (RIFFLE_{name.upper()}): {error}") from None
-        if chosen.get("memory", MIN_MEMORY) < MIN_MEMORY:
-            raise RecipeError(f"--memory (RIFFLE_MEMORY) must be at least {format_size(MIN_MEMORY)}.")
+        if chosen.get("memory", _MIN_MEMORY) < _MIN_MEMORY:
+            raise RecipeError(f"--memory (RIFFLE_MEMORY) must be at least {format_size(_MIN_MEMORY)}.")
         return cls(**chosen)
 
     def catalog(self, runner: Runner | None = None) -> Catalog:
