@@ -1,0 +1,8 @@
+import pytest
+
+from tests.server.catalog.helpers import Data
+
+
+@pytest.fixture
+def data(tmp_path):
+    return Data(tmp_path / "copy [1] {a,b}")  # the recipe's own folder is never a pattern
