@@ -15,6 +15,7 @@ from typing import Protocol
 from riffle import RecipeError
 from riffle._recipe import RECIPE_SUFFIXES, recipe_digest
 from riffle.v1 import riffle_pb2 as pb
+from riffle_server.recipe.document import decode_text
 from riffle_server.recipe.parse import is_recipe_text, parse_recipe, parse_recipe_text, recipe_for_data
 from riffle_server.recipe.values import Recipe
 from riffle_server.service.requests import check_name
@@ -125,12 +126,16 @@ def recipe_at(path: str, text: bytes | None = None) -> Recipe:
     suffix = file.suffix.lower()
     if text is None and suffix in RECIPE_SUFFIXES and file.is_file():
         text = _read(file, 16 << 20)
-    # A YAML file that is no list of paths was meant as a recipe, however wrong its keys.
-    if text is not None and (
-        is_recipe_text(text) or (suffix != ".json" and b"\n-" not in b"\n" + text and b":" in text)
-    ):
+    if text is not None and (is_recipe_text(text) or (suffix != ".json" and _is_meant_as_recipe(text))):
         return _parse(text, str(file.parent), recipe_name(file.name), file.name)
     return recipe_for_data(path)
+
+
+def _is_meant_as_recipe(yaml: bytes) -> bool:
+    """It has keys, however wrong, and is no list of paths."""
+    lines = (line.strip() for line in decode_text(yaml).splitlines())
+    first = next((line for line in lines if line and not line.startswith(("#", "%", "---"))), "")
+    return b":" in yaml and not first.startswith(("-", "["))
 
 
 _parse = lru_cache(32)(parse_recipe_text)  # every rank of a job asks for the same
