@@ -96,6 +96,31 @@ def test_a_changed_or_vanished_shard_is_named_at_resume(folder, change, message)
     assert batches(recipe_of(folder, accept_changes=["data"]), 5, resume=checkpoint)
 
 
+@pytest.mark.parametrize("by_setting", [False, True])
+@pytest.mark.parametrize(
+    ("weights", "accepted", "needed"),
+    [
+        ({"data": 2, "b": 2}, [], "data"),
+        ({"data": 2, "b": 1}, [], "data, weights"),
+        ({"data": 1}, [], "data, sources"),
+        ({"data": 2, "b": 1, "c": 1}, [], "data, sources, weights"),
+        ({"data": 2, "b": 1}, ["weights"], "data, weights"),
+    ],
+)
+def test_one_error_names_all_that_a_resume_must_accept(folder, by_setting, weights, accepted, needed):
+    def recipe(weights, accepted=(), shuffle=True):
+        paths = {"data": folder / "d.jsonl", "b": folder / "b.jsonl", "c": folder / "f.jsonl"}
+        sources = [{"name": name, "path": paths[name], "weight": weight} for name, weight in weights.items()]
+        return {"sources": sources, "accept_changes": accepted, "shuffle": shuffle}
+
+    checkpoint, _ = begin(recipe({"data": 1, "b": 1}))
+    if not by_setting:
+        write_shard(folder, "d", 500)
+    with pytest.raises(riffle.CheckpointError, match=rf'source "data".*`accept_changes: \[{needed}\]`'):
+        batches(recipe(weights, accepted, not by_setting), 5, resume=checkpoint)
+    assert batches(recipe(weights, needed.split(", "), not by_setting), 5, resume=checkpoint)
+
+
 def test_a_skipped_shard_is_part_of_the_fingerprint(folder):
     write(folder / "c.jsonl", '{"id": half a line')
     recipe = recipe_of(folder, on_error="skip")
@@ -116,3 +141,13 @@ def test_a_shard_that_is_overwritten_in_mid_run_is_named(tmp_path):
         np.save(tmp_path / "b.npy", np.ones((2, 1 << 18), np.uint8))
         with pytest.raises(riffle.DataError, match=r"b\.npy has changed"):
             stream.batch_at(7999)
+
+
+def test_a_checkpoint_of_another_split_is_refused_where_its_job_has_the_same_snapshot_open(folder):
+    recipe = recipe_of(folder, splits={"train": 1, "test": 1}, split_by="range")
+    own, other = (batches(recipe, 5, split=split)[0].checkpoint for split in ("train", "test"))
+    with riffle.Stream(recipe, 5, job="halves", resume=own) as stream:
+        with pytest.raises(riffle.CheckpointError, match="its own checkpoint"):
+            stream.restore(other)
+        with pytest.raises(riffle.CheckpointError, match="its own checkpoint"):
+            riffle.Stream(recipe, 5, job="halves", resume=other)

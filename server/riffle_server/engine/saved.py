@@ -8,7 +8,7 @@ from typing import cast
 
 from riffle import CheckpointError
 from riffle.v1 import checkpoint_pb2 as pb
-from riffle_server.catalog.catalog import Pin
+from riffle_server.catalog.catalog import DataChanged, Pin
 from riffle_server.engine.course import settings_digest
 from riffle_server.order.constants import CYCLE, ORDER_VERSION, SOURCE_BITS
 from riffle_server.order.steps import Mark
@@ -36,15 +36,21 @@ class Saved:
     def stretch(self) -> Stretch:
         return Stretch(self.rules, self.mark.phase)
 
-    def check_recipe(self, recipe: Recipe) -> None:
-        """Raises if the two share no source. Every other difference would then only mislead."""
-        states, keys = self.message.phase.sources, {source.key for source in recipe.sources}
+    def check_stream(self, recipe: Recipe, split: str, evaluation: bool) -> None:
+        """Raises if it is another stream's checkpoint. Every other difference would then only mislead."""
+        message = self.message
+        states, keys = message.phase.sources, {source.key for source in recipe.sources}
         if "sources" not in recipe.accept_changes and keys.isdisjoint(state.key for state in states):
             names = [state.key for state in states if not state.removed]
             raise CheckpointError(
                 f"the checkpoint is from another recipe: {recipe.name} has none of its sources "
                 f"({', '.join(names[:20])}{' and more' * (len(names) > 20)}). Use the recipe that it was made with. "
                 "If you did replace or rename every source, add `sources` to the recipe's `accept_changes`."
+            )
+        if (message.split, message.evaluation) != (split, evaluation):
+            raise CheckpointError(
+                f"the checkpoint was made with split={message.split!r} and evaluation={message.evaluation}, but this "
+                f"stream has split={split!r} and evaluation={evaluation}. Give each stream its own checkpoint."
             )
 
     def check_phase(self) -> None:
@@ -132,21 +138,16 @@ def lap_fits(mark: Mark) -> bool:
 
 def pins_for(recipe: Recipe, split: str, evaluation: bool, saved: Saved, *, strict: bool = False) -> dict[str, Pin]:
     """The snapshots that a resume must find. `strict` ignores `accept_changes`."""
-    message = saved.message
-    saved.check_recipe(recipe)
-    if (message.split, message.evaluation) != (split, evaluation):
-        raise CheckpointError(
-            f"the checkpoint was made with split={message.split!r} and evaluation={message.evaluation}, but this "
-            f"stream has split={split!r} and evaluation={evaluation}. Give each stream its own checkpoint."
-        )
+    saved.check_stream(recipe, split, evaluation)
     if "data" in recipe.accept_changes and not strict:
         return {}
-    states = {state.key: state for state in message.phase.sources}
+    states = {state.key: state for state in saved.message.phase.sources}
     for source in recipe.sources:
         if source.key in states and states[source.key].settings_digest != settings_digest(recipe, source):
-            raise CheckpointError(
+            raise DataChanged(
+                source,
                 f'{source.place}: the settings that choose and order the samples of source "{source.name}" (shuffle, '
-                "splits, where, format, tokenize or pack) are not those of the checkpoint. Restore them, or set "
-                f'`accept_changes: [data]` in the recipe to start a new pass of "{source.name}".'
+                "splits, where, format, tokenize or pack) are not those of the checkpoint",
+                "Restore them",
             )
     return {key: Pin(state.fingerprint, state.shards) for key, state in states.items()}

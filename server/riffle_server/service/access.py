@@ -37,10 +37,14 @@ class Grant:
     def require(self, recipe: str) -> None:
         """Says the same whether or not the recipe exists."""
         if not self.allows(recipe):
-            raise AccessDenied(f"this secret may not read a recipe named {recipe!r}. Check the name and the secret.")
+            allowed = ", ".join(self.patterns[:20]) or "none"
+            raise AccessDenied(
+                f"this secret may not read a recipe named {recipe!r}. It may read: {allowed}. "
+                "Check the name and the secret."
+            )
 
 
-EVERYTHING = Grant("", ("*",))
+_EVERYTHING = Grant("", ("*",))
 
 
 class Access:
@@ -53,7 +57,7 @@ class Access:
 
     def grant(self, secret: str) -> Grant:
         if self._path is None:
-            return EVERYTHING
+            return _EVERYTHING
         self._refresh(self._path)
         # Digests have one length, and all are compared, so the time taken tells nothing of any secret.
         digest = _digest(secret)
