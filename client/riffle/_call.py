@@ -5,6 +5,7 @@ Another makes the call and ends it. The loop's thread never enters gRPC, where C
 
 from __future__ import annotations
 
+import logging
 import mmap
 import queue
 import threading
@@ -21,6 +22,8 @@ from riffle._discovery import Endpoint
 from riffle._server import Server
 from riffle._shared import SharedMemory
 from riffle.v1 import riffle_pb2 as pb
+
+log = logging.getLogger("riffle")
 
 SILENCE_SECONDS = 8.0  # a server that owes an answer speaks every second
 _REPORT_SECONDS = 0.5
@@ -143,7 +146,12 @@ class Call:
         try:
             for raw in self._call:
                 reply = pb.Reply.FromString(raw)
-                self._replies.put(Received(reply.span, self._data(reply.span)) if reply.HasField("span") else reply)
+                if reply.HasField("span"):
+                    self._replies.put(Received(reply.span, self._data(reply.span)))
+                elif reply.HasField("warning"):
+                    log.warning("%s", reply.warning)
+                else:
+                    self._replies.put(reply)
             self._replies.put(Lost("it ended the call"))
         except grpc.RpcError as error:
             # Its traceback would keep this call, and the spans that nobody took, until the next collection.

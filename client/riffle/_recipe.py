@@ -6,6 +6,7 @@ import datetime
 import hashlib
 import json
 import os
+import posixpath
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ def recipe_reference(recipe: RecipeArgument, private: bool) -> pb.RecipeRef:
     name = os.fspath(recipe)
     if "://" in name and private:
         return pb.RecipeRef(path=name)
-    path = Path(name).expanduser()
+    path = Path(posixpath.expanduser(name))  # a `~` that names no user stays, as in a shell
     if private:
         return pb.RecipeRef(path=str(path.absolute()), text=_text_of(path))
     candidates = (_text_of(Path(f"{path}{suffix}")) for suffix in ("", *RECIPE_SUFFIXES[:2]))

@@ -217,7 +217,7 @@ def test_memory_and_cache_level_off_and_only_what_cannot_fit_is_refused(big, sca
 
 
 @pytest.mark.timeout(900)
-def test_a_disk_that_fills_early_costs_only_speed_and_a_warning(big, scale, tmp_path):
+def test_a_disk_that_fills_early_costs_only_speed_and_a_warning(big, scale, tmp_path, caplog):
     if sandbox.obstacle():
         pytest.skip(sandbox.obstacle())
     (cache := tmp_path / "cache").mkdir()
@@ -227,3 +227,4 @@ def test_a_disk_that_fills_early_costs_only_speed_and_a_warning(big, scale, tmp_
         check_bounded(peaks_of_three_epochs(server, scale), limits(scale))
     [warning] = [line for line in server.log.read_text().splitlines() if "can take no more" in line]
     assert str(cache) in warning and "--disk" in warning
+    assert caplog.text.count("reads blocks again and again") == 1

@@ -135,18 +135,20 @@ class Fetch(_message.Message):
     def __init__(self, indexes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("more", "data", "progress", "opened", "span")
+    __slots__ = ("more", "data", "progress", "opened", "span", "warning")
     MORE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     OPENED_FIELD_NUMBER: _ClassVar[int]
     SPAN_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
     more: bool
     data: bytes
     progress: Progress
     opened: Opened
     span: Span
-    def __init__(self, more: bool = ..., data: _Optional[bytes] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., opened: _Optional[_Union[Opened, _Mapping]] = ..., span: _Optional[_Union[Span, _Mapping]] = ...) -> None: ...
+    warning: str
+    def __init__(self, more: bool = ..., data: _Optional[bytes] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., opened: _Optional[_Union[Opened, _Mapping]] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., warning: _Optional[str] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("activity", "shards_done", "shards")

@@ -24,7 +24,7 @@ from riffle_server.cli.rehearsal.corpus import RECIPE, write_corpus
 from riffle_server.cli.rehearsal.processes import Processes, Sample
 from riffle_server.engine.contents import Contents
 from riffle_server.engine.course import Geometry, Standing, shares_at
-from riffle_server.engine.feed import mean_sample_bytes
+from riffle_server.engine.engine import mean_sample_bytes
 from riffle_server.engine.navigator import Navigator
 from riffle_server.recipe.parse import recipe_for_data
 from riffle_server.service.recipes import local_path, recipe_at

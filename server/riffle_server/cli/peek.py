@@ -16,8 +16,8 @@ from riffle_server.cli.output import json_line, print_lines
 from riffle_server.cli.plain import for_json, plain_rows
 from riffle_server.cli.reading import scan, seed_option, split_option
 from riffle_server.engine.course import Geometry, Standing
-from riffle_server.engine.engine import Engine
-from riffle_server.engine.feed import Feed, Table, mean_sample_bytes
+from riffle_server.engine.engine import Engine, mean_sample_bytes
+from riffle_server.engine.feed import Feed, Table
 from riffle_server.engine.navigator import Navigator
 from riffle_server.engine.payload import PayloadReader
 from riffle_server.engine.spans import Seat, Span

@@ -13,6 +13,7 @@ from riffle_server.engine.contents import Contents
 from riffle_server.engine.course import Course
 from riffle_server.engine.loader import Loader
 from riffle_server.engine.shelf import Shelf
+from riffle_server.order.steps import Mark
 from riffle_server.recipe.sizes import format_size
 from riffle_server.storage.cache import Cache
 
@@ -86,3 +87,9 @@ def window_bytes(course: Course) -> int:
     contents = course.contents
     held = ((member.source, member.window) for member in course.members if member.source is not None)
     return sum(contents.window_bytes(source, window) for source, window in held if not contents.is_mapped(source))
+
+
+def mean_sample_bytes(course: Course, mark: Mark) -> int:
+    weights = zip(course.members, course.timeline.stretch(mark.phase).weights, strict=True)
+    sizes = [(course.contents.sample_bytes(each.source), weight) for each, weight in weights if each.source is not None]
+    return max(1, sum(size * weight for size, weight in sizes) // sum(weight for _, weight in sizes))

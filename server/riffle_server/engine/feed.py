@@ -14,13 +14,14 @@ from typing import Generic, TypeVar, cast
 import numpy as np
 
 from riffle_server.engine.course import Course
-from riffle_server.engine.engine import Engine, window_bytes
+from riffle_server.engine.engine import Engine, mean_sample_bytes, window_bytes
 from riffle_server.engine.gather import Block, Columns, gather
 from riffle_server.engine.in_place import Extent, announce
 from riffle_server.engine.payload import Payload, gather_payload, in_place_payload
+from riffle_server.engine.share import Share
 from riffle_server.engine.shelf import Claim, Needs
 from riffle_server.engine.spans import Seat, Span, SpanCutter
-from riffle_server.order.keys import Ints, hash_many
+from riffle_server.order.keys import Ints
 from riffle_server.order.samples import MAX_SPAN_POSITIONS, Samples
 from riffle_server.order.steps import Mark
 from riffle_server.order.window import ROW_BITS
@@ -29,19 +30,6 @@ T = TypeVar("T")
 U = TypeVar("U")
 _PLANS_AT_ONCE = 6  # the first batch should not wait for all the planning
 _MOST_PLANS = 64
-
-
-@dataclass(frozen=True, slots=True)
-class Share:
-    """The blocks of one replica among several. Each block goes to the replica that hashes highest with it."""
-
-    replica: int
-    replicas: tuple[int, ...]
-
-    def owns(self, blocks: Ints) -> np.ndarray:
-        scores = hash_many(np.array(self.replicas, np.uint64)[:, None], blocks)
-        owned: np.ndarray = scores.argmax(axis=0) == self.replicas.index(self.replica)
-        return owned
 
 
 @dataclass(slots=True)
@@ -59,12 +47,6 @@ class _Plan:
     span: Span
     tables: list[Table]
     size: int  # about how many bytes all the job's consumers take meanwhile
-
-
-def mean_sample_bytes(course: Course, mark: Mark) -> int:
-    weights = zip(course.members, course.timeline.stretch(mark.phase).weights, strict=True)
-    sizes = [(course.contents.sample_bytes(each.source), weight) for each, weight in weights if each.source is not None]
-    return max(1, sum(size * weight for size, weight in sizes) // sum(weight for _, weight in sizes))
 
 
 class Feed(Generic[T]):
@@ -189,9 +171,7 @@ class Feed(Generic[T]):
             samples = samples.take(places)
         table = Table(self._shelf.columns[sources[0]], sources, places, self._shelf.needs(self._course, samples))
         if self._shelf.in_place:
-            table.extents = self._shelf.in_place.rows(
-                divmod(each, 1 << ROW_BITS) for each in samples.addresses.tolist()
-            )
+            table.extents = self._shelf.in_place.rows(samples.addresses)
         return table
 
     def _gather(self, table: Table, blocks: Sequence[Block]) -> None:

@@ -5,7 +5,6 @@ A block of one row would be decoded for a single use, and that would cost more t
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -16,6 +15,8 @@ from riffle_server.catalog.shards import ScannedShard
 from riffle_server.engine.contents import Contents
 from riffle_server.engine.gather import Columns
 from riffle_server.formats.schema import plain_type
+from riffle_server.order.keys import Ints
+from riffle_server.order.window import ROW_BITS, ROW_MASK
 from riffle_server.storage.files import File, FileChanged
 
 LARGE_ROW_BYTES = 128 << 10  # from here on, a call for each row costs less than a further copy
@@ -29,7 +30,7 @@ class _Shard:
     columns: list[tuple[int, int]]  # where row 0 of each starts, and the bytes in a row
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Extent:
     """One column of one row, still in its file."""
 
@@ -61,25 +62,32 @@ class InPlace:
             if not contents.recipe.pack and snapshot.is_local and contents.sample_bytes(source) >= LARGE_ROW_BYTES
         }
         self._shard = lru_cache(1 << 16)(self._find_shard)
+        self._block = lru_cache(1 << 16)(self._find_block)
 
     def __bool__(self) -> bool:
         return bool(self._sources)
 
-    def rows(self, samples: Iterable[tuple[int, int]]) -> list[list[Extent]] | None:
-        """For each block and row in it, the extent of each column. None unless all can be read so."""
+    def rows(self, addresses: Ints) -> list[list[Extent]] | None:
+        """For each sample, the extent of each column. None unless all can be read so."""
         rows = []
-        for block, row in samples:
-            source, block = self._contents.locate(block)
-            if source not in self._sources:
+        for address in addresses.tolist():
+            if (found := self._block(address >> ROW_BITS)) is None:
                 return None
-            snapshot = self._contents.snapshots[source]
-            (number, part), *others = snapshot.reader.blocks.parts_of(int(snapshot.block_numbers[block]))
-            shard = self._shard(source, number)
-            if others or shard is None or part.rows != shard.scanned.scan.piece(part.piece).rows:
-                return None
-            row += int(shard.scanned.first_rows[part.piece])
+            shard, row = found[0], found[1] + (address & ROW_MASK)
             rows.append([Extent(shard, start + row * size, size) for start, size in shard.columns])
         return rows
+
+    def _find_block(self, block: int) -> tuple[_Shard, int] | None:
+        """The block's shard, and its first row there."""
+        source, block = self._contents.locate(block)
+        if source not in self._sources:
+            return None
+        snapshot = self._contents.snapshots[source]
+        (number, part), *others = snapshot.reader.blocks.parts_of(int(snapshot.block_numbers[block]))
+        shard = self._shard(source, number)
+        if others or shard is None or part.rows != shard.scanned.scan.piece(part.piece).rows:
+            return None
+        return shard, int(shard.scanned.first_rows[part.piece])
 
     def _find_shard(self, source: int, number: int) -> _Shard | None:
         reader = self._contents.snapshots[source].reader

@@ -27,7 +27,6 @@ _MIN_STREAM_BUFFER_BYTES = 64 << 10
 
 class Parquet(Format):
     name = "parquet"
-    suffixes = (".parquet", ".parq", ".pq")
 
     def scan(self, shard: Shard) -> Scan:
         with reporting_damage(shard.file, KIND):

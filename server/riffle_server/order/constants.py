@@ -19,8 +19,8 @@ DECIMAL_DIGITS = 50  # precision of the powers that a temperature needs
 # Blocks and windows.
 BLOCK_BYTES = 1 << 20  # formats cut pieces, and the catalog joins them, at about this size
 MIN_ROW_BYTES = 32  # a row counts as at least this, which bounds the samples in a window
-# Token files and tokenized text are cut by tokens, so their width changes no order. Their blocks are larger than others,
-# since packing one takes about a millisecond whatever its size.
+# Token files and tokenized text are cut by tokens, so their width changes no order. Their blocks are larger than
+# others, since packing one takes about a millisecond whatever its size.
 PIECE_TOKENS = 1 << 20
 TOKEN_BYTES = 2
 MIN_BLOCK_SEQUENCES = 256  # a block pads only its last sequence, so this bounds the padding

@@ -17,8 +17,9 @@ from riffle import RecipeError, RiffleError, Unavailable
 from riffle.v1 import riffle_pb2 as pb
 from riffle_server.catalog.tasks import Progress
 from riffle_server.engine.course import Standing
-from riffle_server.engine.feed import Feed, Share
+from riffle_server.engine.feed import Feed
 from riffle_server.engine.saved import read_checkpoint
+from riffle_server.engine.share import Share
 from riffle_server.engine.spans import Seat
 from riffle_server.order.keys import key
 from riffle_server.recipe.values import Recipe
@@ -34,6 +35,10 @@ T = TypeVar("T")
 _HEARTBEAT_SECONDS = 1.0
 _OPEN_SECONDS = 30  # for which a call may stay silent before its Open
 _MOST_REPLICAS = 1024
+_CACHE_IS_FULL = (
+    "The server's memory and cache folder are full, so it reads blocks again and again. That costs only speed. Raise "
+    "--memory or --disk (RIFFLE_MEMORY or RIFFLE_DISK for a private server), or free some of its disk."
+)
 
 
 class ReadCall:
@@ -218,6 +223,7 @@ class ReadCall:
         )
         self._credit = asyncio.Semaphore(allowance.depth)
         upcoming: asyncio.Future[Delivery] | None = None
+        warns = not consumer.seat.rank and not consumer.seat.worker
         try:
             while True:
                 if upcoming is None:
@@ -227,6 +233,9 @@ class ReadCall:
                 if not (start.once or allowance.is_large or self._credit.locked()):  # gather while this one is sent
                     await self._credit.acquire()
                     upcoming = asyncio.ensure_future(feed.next())
+                if warns and self._state.engine.cache.is_full:
+                    warns = False
+                    await self._context.write(pb.Reply(warning=_CACHE_IS_FULL).SerializeToString())
                 await self._deliver(delivery)
                 if start.once:
                     await asyncio.Future()

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from riffle import RecipeError, Unavailable
 from riffle_server.engine.course import Standing
-from riffle_server.engine.engine import Engine
-from riffle_server.engine.feed import mean_sample_bytes
+from riffle_server.engine.engine import Engine, mean_sample_bytes
 from riffle_server.engine.spans import Seat
 from riffle_server.order.samples import MAX_SPAN_POSITIONS
 from riffle_server.recipe.sizes import format_size

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import posixpath
 import re
 import time
 from collections.abc import Iterator
@@ -57,7 +58,7 @@ class Store:
             remember_url(location)
             self._place = connect(protocol, location, {})
         else:
-            location = str(Path(disk_path(location)).expanduser().absolute())
+            location = str(Path(posixpath.expanduser(disk_path(location))).absolute())
             self._place = Folder(Path(location))
         self._root = location if location.endswith("/") else location + "/"
         self.location = redact_path(location)
