@@ -6,19 +6,16 @@ import fcntl
 import hashlib
 import os
 import socket
-import stat
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
+from riffle._detached import runtime_folder, start_python
 from riffle._discovery import Endpoint
 from riffle._errors import RecipeError, Unavailable
 
 # Processes share a server only if they would have started the same one.
 _SETTINGS = ("AWS_", "AZURE_", "FSSPEC_", "GOOGLE_", "HF_", "HOME", "PYTHONPATH", "RIFFLE_", "XDG_CACHE_", "XDG_STATE_")
 _START_SECONDS = 120
-_LONGEST_FOLDER = 70  # the path of a Unix socket has at most 107 bytes
 
 
 class Lease:
@@ -79,18 +76,9 @@ def _greeting(lease: socket.socket) -> str:
 
 
 def _stem() -> Path:
-    roots = (os.environ.get("XDG_RUNTIME_DIR", ""), tempfile.gettempdir(), "/tmp")
-    folders = (Path(root, f"riffle-{os.getuid()}") for root in roots if root and os.access(root, os.W_OK))
-    folder = next((folder for folder in folders if len(os.fsencode(folder)) <= _LONGEST_FOLDER), None)
-    if folder is None:
-        raise Unavailable("the private server needs a folder for its socket. Set XDG_RUNTIME_DIR to a short path.")
-    folder.mkdir(mode=0o700, exist_ok=True)
-    facts = folder.lstat()
-    if not stat.S_ISDIR(facts.st_mode) or facts.st_uid != os.getuid() or facts.st_mode & 0o077:
-        raise Unavailable(f"{folder} must be a folder that only you can enter. Remove it, or set XDG_RUNTIME_DIR.")
     settings = sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
     installation = sys.prefix, __file__, Path(__file__).stat().st_mtime, socket.gethostname()
-    return folder / hashlib.sha256(repr((settings, installation)).encode()).hexdigest()[:12]
+    return runtime_folder() / hashlib.sha256(repr((settings, installation)).encode()).hexdigest()[:12]
 
 
 def _connect_or_start(stem: Path) -> socket.socket:
@@ -116,15 +104,6 @@ def _connect_or_start(stem: Path) -> socket.socket:
 def _start(listener: socket.socket, stem: Path) -> None:
     # Threads for linear algebra would only slow its start.
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
-    command = [sys.executable, "-P", "-m", "riffle_server.cli.private", str(listener.fileno()), str(stem)]
+    arguments = ["-m", "riffle_server.cli.private", str(listener.fileno()), str(stem)]
     with stem.with_suffix(".log").open("wb") as log:
-        subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            env=environment,
-            pass_fds=[listener.fileno()],
-            start_new_session=True,  # Ctrl-C in one rank's terminal must not end the others' server
-            check=False,
-        )
+        start_python(arguments, environment, log, [listener.fileno()])

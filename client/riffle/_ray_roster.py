@@ -7,14 +7,12 @@ import logging
 import math
 import os
 import re
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 from riffle import _ray_watcher
+from riffle._detached import runtime_folder, start_python
 from riffle._errors import RecipeError
-from riffle._private import _stem
 from riffle._ray_cluster import check_installed
 
 log = logging.getLogger("riffle")
@@ -34,7 +32,7 @@ def replica_addresses(name: str, cluster: str) -> list[str]:
     check_name(name)
     check_installed()
     cluster = cluster or os.environ.get("RAY_ADDRESS") or "auto"
-    roster = _stem().parent / f"ray-{hashlib.sha256(f'{name}@{cluster}'.encode()).hexdigest()[:12]}"
+    roster = runtime_folder() / f"ray-{hashlib.sha256(f'{name}@{cluster}'.encode()).hexdigest()[:12]}"
     roster.with_suffix(".wanted").touch()
     if _age(roster) > _FRESH_SECONDS:
         _start_watcher(roster, name, cluster)
@@ -56,17 +54,7 @@ def _age(roster: Path) -> float:
 
 
 def _start_watcher(roster: Path, name: str, cluster: str) -> None:
-    # Without -P, `import ray` would find this package's ray.py.
-    command = [sys.executable, "-P", _ray_watcher.__file__, str(roster), name, cluster]
     # A Ray worker's variables would make the watcher a part of that worker's job.
     environment = {key: value for key, value in os.environ.items() if key not in ("RAY_JOB_ID", "RAY_RAYLET_PID")}
     with roster.with_suffix(".log").open("ab") as output:
-        subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            env=environment,
-            start_new_session=True,
-            check=False,
-        )
+        start_python([_ray_watcher.__file__, str(roster), name, cluster], environment, output)
