@@ -3,7 +3,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 import riffle
@@ -62,8 +61,10 @@ def test_values_have_the_types_of_a_batch_whatever_is_fetched_with_them(tmp_path
         "number": pa.array([3, None], pa.int8()),
         "text": ["x", None],
     }
-    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
-    with riffle.Dataset(tmp_path / "a.parquet", evaluation=True) as dataset:
+    table = pa.table(columns)
+    with pa.ipc.new_file(tmp_path / "a.arrow", table.schema) as file:  # pyarrow 21 cannot read "pair" from Parquet
+        file.write_table(table)
+    with riffle.Dataset(tmp_path / "a.arrow", evaluation=True) as dataset:
         for sample in (dataset[0], dataset[:][0]):
             assert [type(value) for value in sample.values()] == [np.ndarray, np.int8, str]
             assert (sample["pair"].dtype, sample["pair"].tolist(), sample["number"]) == (np.int16, [1, 2], 3)

@@ -1,5 +1,6 @@
 import os
 import socket
+import sys
 
 import pytest
 
@@ -40,6 +41,7 @@ def watcher(monkeypatch, tmp_path):
                 roster.write_text(self.answer)
 
     monkeypatch.setattr(_ray_roster, "_start_watcher", (watcher := Watcher()).start)
+    monkeypatch.setattr(_ray_roster, "check_installed", lambda: None)  # only the real watcher needs Ray
     monkeypatch.setattr(_ray_roster, "_WAIT_SECONDS", 0.1)
     monkeypatch.setattr(_ray_roster, "_FRESH_SECONDS", 1000)
     monkeypatch.setenv("RAY_ADDRESS", tmp_path.name)
@@ -90,3 +92,9 @@ def test_while_ray_is_silent_the_last_roster_holds_and_a_new_watcher_is_started(
     os.utime(watcher.roster, (0, 0))
     assert targets("ray:corpus") == ["ipv4:127.0.0.2:1"]
     assert watcher.starts == [("corpus", os.environ["RAY_ADDRESS"])] * 2
+
+
+def test_without_ray_its_addresses_give_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(riffle.RecipeError, match=r'pip install "riffle-data\[ray\]"'):
+        endpoints("ray:corpus")
