@@ -6,6 +6,7 @@ never moves. Whatever would then repeat or lose batches raises instead.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -52,6 +53,7 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         try:
             _callers.check(self.stream)
+            _callers.check_batching(sys._getframe(1))
             batches = self._loop_in_worker() if _in_worker() else self._loop_in_parent()
         except RiffleError as error:
             return raising(error)
@@ -95,9 +97,8 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
             self.stream._begin_loop()
             self._share = self._loop_ends_at = None
         share = self._own_share()
-        if (
-            share._request.worker == 0 and not share._request.evaluation
-        ):  # its batch is the first that the loop asks for
+        # Worker 0 keeps the record, since its batch is the first that the loop asks for.
+        if share._request.worker == 0 and not share._request.evaluation:
             if self._loop_ends_at is None and self._was_copied_here():
                 raise RiffleError(_WOULD_REPEAT)
             self._copied_at.copy_(torch.tensor(self._here(), device="cpu"))

@@ -12,9 +12,9 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
-from riffle import _arguments, _checkpoint, _commits
+from riffle import _arguments, _callers, _checkpoint, _commits
 from riffle._batch import Batch, Labels
 from riffle._call import Received
 from riffle._connection import Connection, again
@@ -27,6 +27,11 @@ from riffle.v1 import riffle_pb2 as pb
 from riffle.v1.checkpoint_pb2 import Checkpoint
 
 log = logging.getLogger("riffle")
+
+_NOT_INDEXED = (
+    "a stream has no indexes. In place of PyTorch's DataLoader use riffle.torch.DataLoader, and in place of "
+    "transformers.Trainer use riffle.hf.Trainer. For one step, call batch_at; for single samples, use riffle.Dataset."
+)
 
 
 class Stream:
@@ -107,8 +112,13 @@ class Stream:
     def __len__(self) -> int:
         """The steps in the whole current epoch."""
         if not self._epoch_steps:
-            raise TypeError("a stream with `epoch: endless` has no length")
+            is_for_indexes = _callers.module_of(sys._getframe(1)) == "torch.utils.data.sampler"
+            raise TypeError(_NOT_INDEXED if is_for_indexes else "a stream with `epoch: endless` has no length")
         return self._epoch_steps
+
+    def __getitem__(self, index: object) -> NoReturn:
+        """PyTorch's DataLoader indexes whatever is not its own IterableDataset."""
+        raise TypeError(_NOT_INDEXED)
 
     def __bool__(self) -> bool:
         return True
@@ -118,6 +128,7 @@ class Stream:
         return f"<riffle.Stream {self._opened.job!r}, {rank}, at step {self.step} in epoch {self.epoch}>"
 
     def __iter__(self) -> Iterator[Batch]:
+        _callers.check_bare(sys._getframe(1))
         data = sys.modules.get("torch.utils.data")
         if data is not None and data.get_worker_info() is not None and not self._request.workers:
             raise RiffleError(
@@ -138,12 +149,12 @@ class Stream:
     def state_dict(self) -> dict[str, str]:
         return {"checkpoint": self.checkpoint()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """An empty state, which frameworks pass when nothing was saved, changes nothing."""
-        if not isinstance(state, Mapping) or (state and "checkpoint" not in state):
+        if not isinstance(state_dict, Mapping) or (state_dict and "checkpoint" not in state_dict):
             raise CheckpointError('the state has no "checkpoint". Pass what `state_dict()` returned.')
-        if state:
-            self.restore(state["checkpoint"])
+        if state_dict:
+            self.restore(state_dict["checkpoint"])
 
     def seek(self, step: int) -> None:
         """Makes `step` the next step."""
@@ -174,9 +185,8 @@ class Stream:
             raise RecipeError(f"reweight was given {weights!r}. Give a dict of weights by the names of sources.")
         request, epoch = self._request_from_here(), self.epoch
         for name, weight in weights.items():
-            request.reweight.by_name[_arguments.text("a key of reweight", name)] = str(
-                getattr(weight, "item", lambda w=weight: w)()
-            )
+            plain = weight.item() if hasattr(weight, "item") else weight  # NumPy's and PyTorch's numbers
+            request.reweight.by_name[_arguments.text("a key of reweight", name)] = str(plain)
         self._move(request)
         self._epochs_ended += self.epoch != epoch  # the last sources that had samples left may be at 0 now
 

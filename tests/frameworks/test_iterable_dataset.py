@@ -13,6 +13,16 @@ def stock(stream, kind=torch.utils.data.DataLoader, **options):
     return kind(IterableDataset(stream), batch_size=None, **options)
 
 
+def last_loop(loader):
+    """Ends the workers of a loop that raises. Left to the garbage collector, they stall a later test for seconds."""
+    batches = iter(loader)
+    try:
+        return list(batches)
+    finally:
+        if loader.num_workers:
+            batches._shutdown_workers()
+
+
 @pytest.mark.parametrize("options", [{}, {"num_workers": 3, "persistent_workers": True}])
 def test_each_loop_is_a_new_epoch_where_the_loader_can_advance(rows, options):
     recipe = rows(45)
@@ -33,7 +43,7 @@ def test_a_loop_that_would_repeat_the_last_raises(rows, method):
         loader.dataset.state_dict()
     if method == "fork":
         with pytest.raises(riffle.RiffleError, match=r"Use riffle\.torch\.DataLoader"):
-            ids(loader)
+            last_loop(loader)
         stream.seek(0)
         assert ids(loader) == unbroken(recipe, 10, 5)
 
@@ -42,7 +52,7 @@ def test_a_loop_that_would_lose_prefetched_batches_raises(rows):
     loader = stock(riffle.Stream(rows(500), 10), num_workers=2, persistent_workers=True)
     ids(loader, 2)
     with pytest.raises(riffle.RiffleError, match="left early"):
-        ids(loader)
+        last_loop(loader)
 
 
 @pytest.mark.parametrize("persistent", [False, True])
@@ -81,12 +91,12 @@ def test_a_stateful_data_loader_whose_workers_end_does_not_fall_back_to_the_star
     loader.load_state_dict(state)
     assert ids(loader) == unbroken(recipe, 10, 5)[3:]
     with pytest.raises(riffle.RiffleError, match="would repeat"):
-        ids(loader)
+        last_loop(loader)
 
     loader = stock(riffle.Stream(recipe, 5), StatefulDataLoader, num_workers=2)
     loader.load_state_dict(state)
     with pytest.raises(riffle.CheckpointError, match="same number of workers and global batch size"):
-        ids(loader)
+        last_loop(loader)
 
 
 def test_a_bare_stream_in_a_worker_is_refused(rows):
@@ -96,4 +106,31 @@ def test_a_bare_stream_in_a_worker_is_refused(rows):
 
     stream = riffle.Stream(rows(20), 10)
     with pytest.raises(riffle.RiffleError, match="same batches"):
-        ids(torch.utils.data.DataLoader(Bare(), batch_size=None, num_workers=1))
+        last_loop(torch.utils.data.DataLoader(Bare(), batch_size=None, num_workers=1))
+
+
+@pytest.mark.parametrize("kind", [torch.utils.data.DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("options", [{}, {"batch_size": 4, "num_workers": 1, "persistent_workers": True}])
+def test_a_loader_that_would_batch_the_batches_is_refused(rows, kind, options):
+    stream = riffle.Stream(rows(20), 10)
+    with pytest.raises(riffle.RecipeError, match="batch_size=None"):
+        last_loop(kind(IterableDataset(stream, riffle.Batch.torch), **options))
+    assert stream.step == 0
+
+
+def test_a_dataset_that_takes_the_batches_apart_may_be_batched_again(rows):
+    class Samples(IterableDataset):
+        def __iter__(self):
+            return (row for batch in super().__iter__() for row in batch.rows())
+
+    recipe = rows(20)
+    assert ids(torch.utils.data.DataLoader(Samples(riffle.Stream(recipe, 10)), 4)) == unbroken(recipe, 4, 5)
+
+
+@pytest.mark.parametrize(
+    ("epoch", "options"),
+    [(20, {}), (20, {"batch_size": None}), (20, {"num_workers": 1}), ("endless", {}), ("endless", {"shuffle": True})],
+)
+def test_a_bare_stream_as_the_dataset_names_the_loader_to_use(rows, epoch, options):
+    with pytest.raises(TypeError, match=r"use riffle\.torch\.DataLoader"):
+        last_loop(torch.utils.data.DataLoader(riffle.Stream(rows(20, epoch=epoch), 10), **options))

@@ -158,6 +158,9 @@ def test_set_ups_that_would_drop_or_repeat_samples_are_errors(rows, tmp_path):
     recipe, trainer = with_validation(rows, 30), trainer_with(max_epochs=1)
     with pytest.raises(riffle.RiffleError, match=r"riffle\.lightning\.DataModule"):
         trainer.fit(Recorder(), DataLoader(riffle.Stream(recipe, 10)))
+    for loop in ("fit", "validate"):
+        with pytest.raises(riffle.RiffleError, match=r"bare stream.*riffle\.lightning\.DataModule"):
+            getattr(trainer_with(max_epochs=1), loop)(Recorder(), riffle.Stream(recipe, 10))
     with pytest.raises(riffle.RecipeError, match="sets `rank` itself"):
         DataModule(recipe, 10, rank=0)
 
