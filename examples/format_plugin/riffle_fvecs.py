@@ -4,8 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from riffle import DataError
-from riffle_server.formats.base import Format, Piece, Scan
-from riffle_server.order.constants import BLOCK_BYTES
+from riffle_server.formats import BLOCK_BYTES, Format, Piece, Scan
 
 
 class Fvecs(Format):

@@ -27,7 +27,7 @@ def test_the_installed_example_is_detected_and_keeps_the_contract_as_the_manual_
     printed = subprocess.check_output(
         [sys.executable, "-c", shown_check + DETECTION],
         cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": str(tmp_path / "site")},
+        env={**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), *sys.path])},
         text=True,
     )
 

@@ -6,33 +6,56 @@ from pathlib import Path
 
 from google.protobuf import descriptor_pb2
 
+from riffle._source_info import SourceInfo
 from riffle.v1 import checkpoint_pb2, riffle_pb2
+from riffle_server.formats.contract import check_format
 from riffle_server.formats.registry import BUILT_IN, format_class
+from riffle_server.storage.files import File
 from tests.project.test_manual import commands
 
 PINNED = Path(__file__).parents[1] / "golden" / "public_surface.txt"
 MODULES = ("riffle", "riffle.torch", "riffle.hf", "riffle.lightning", "riffle.ray", "riffle_server.formats")
+# Riffle's own code uses these across modules, but the manual does not offer them.
+NOT_OFFERED = {
+    "Batch": {"__init__"},
+    "File": {"__init__", "check", "is_local", "read_into", "will_read"},
+    "Piece": {"skip", "tokens", "unfinished"},
+    "Scan": {"__init__", "digest", "digest_covers_all", "each_piece", "mappable", "piece", "pieces"},
+    "Shard": {"__init__"},
+}
 
 
-def _arguments(name, function):
+def _callable(name, function):
     yield name
-    for place, each in enumerate(inspect.signature(function).parameters.values()):
+    arguments = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    for place, each in enumerate(arguments):
         where = place if each.kind == each.POSITIONAL_OR_KEYWORD else each.kind.description
         plain = isinstance(each.default, str | int | float | None)
         yield f"{name}({each.name}: {where}{f' = {each.default!r}' if plain else ''})"
 
 
+def _members(name, kind):
+    """A hook that a framework's class has too is the framework's to change."""
+    foreign = [base for base in kind.__mro__[1:] if not base.__module__.startswith("riffle")]
+    left_out = NOT_OFFERED.get(kind.__name__, set())
+    for attribute in vars(kind).keys() - left_out:
+        is_own = not attribute.startswith("_") and not any(hasattr(base, attribute) for base in foreign)
+        if is_own or attribute == "__init__":
+            member, full = getattr(kind, attribute), f"{name}.{attribute}"
+            yield from _callable(full, member) if inspect.isroutine(member) else [full]
+
+
 def _python():
-    for module in map(importlib.import_module, MODULES):
-        for name in module.__all__:
-            value, name = getattr(module, name), f"{module.__name__}.{name}"
-            yield name
-            if inspect.isfunction(value):
-                yield from _arguments(name, value)
-            for attribute, member in vars(value).items() if inspect.isclass(value) else ():
-                if not attribute.startswith("_") or attribute == "__init__":
-                    full = f"{name}.{attribute}"
-                    yield from _arguments(full, member) if inspect.isfunction(member) else [full]
+    modules = map(importlib.import_module, MODULES)
+    values = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
+    values |= {
+        "stream.sources[]": SourceInfo,
+        "shard.file": File,
+        "riffle_server.formats.contract.check_format": check_format,
+    }
+    for name, value in values.items():
+        yield from _callable(name, value) if inspect.isfunction(value) else [name]
+        yield from _members(name, value) if inspect.isclass(value) else ()
 
 
 def _protocol():
