@@ -207,6 +207,7 @@ def test_a_replica_that_stalls_streams_rests_before_it_is_tried_again(server, ba
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # one may land in a finalizer
+@pytest.mark.timeout(method="thread")  # the default needs the alarm too
 def test_an_interrupt_at_any_moment_loses_and_repeats_nothing(server, expected):
     """The alarm is harmless within the test's own lines, so that the record of batches is beyond doubt."""
     rng, batches, interrupts = random.Random(0), [], 0
@@ -216,7 +217,7 @@ def test_an_interrupt_at_any_moment_loses_and_repeats_nothing(server, expected):
         if inside:
             raise KeyboardInterrupt
 
-    handler, timer = signal.signal(signal.SIGALRM, interrupt), signal.setitimer(signal.ITIMER_REAL, 0)
+    handler = signal.signal(signal.SIGALRM, interrupt)
     try:
         with riffle.Stream("mix", 3, server=server.address) as stream:
             longest = 0.002
@@ -231,8 +232,8 @@ def test_an_interrupt_at_any_moment_loses_and_repeats_nothing(server, expected):
                     interrupts, longest = interrupts + 1, longest * 4  # so that a slow machine gets on too
             signal.setitimer(signal.ITIMER_REAL, 0)
     finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, handler)
-        signal.setitimer(signal.ITIMER_REAL, *timer)
     assert interrupts > 10
     assert [described(batch) for batch in batches] == expected[: len(batches)]
 

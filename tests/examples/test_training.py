@@ -8,6 +8,14 @@ import pytest
 from tests.frameworks.processes import ROOT, run_python
 
 EXAMPLES = ROOT / "examples" / "training"
+# The step at which each is killed, the last that it has saved by then, and whether it can resume on one rank.
+RUNS = {
+    "pretrain_gpt.py": (13, 10, True),
+    "finetune_t5.py": (6, 4, True),
+    "accelerate_tiles.py": (5, 4, False),
+    "lightning_tiles.py": (5, 3, False),
+}
+WITH_FRAMEWORKS = list(RUNS)[1:]
 pytestmark = pytest.mark.timeout(450)
 
 
@@ -35,16 +43,16 @@ def global_batches(steps):
 
 
 @pytest.mark.parametrize(
-    ("example", "killed_at", "saved_at", "resumes_alone"),
+    ("example", "launcher"),
     [
-        ("pretrain_gpt.py", 13, 10, True),
-        ("finetune_t5.py", 6, 4, True),
-        ("accelerate_tiles.py", 5, 4, False),
-        ("lightning_tiles.py", 5, 3, False),
+        ("pretrain_gpt.py", "torchrun"),
+        *((example, "fork") for example in WITH_FRAMEWORKS),
+        *(pytest.param(example, "torchrun", marks=pytest.mark.slow) for example in WITH_FRAMEWORKS),
     ],
 )
-def test_a_killed_run_resumes_with_the_same_samples_and_weights(folder, example, killed_at, saved_at, resumes_alone):
-    run_python("-m", "tests.frameworks.preempted", example, killed_at, cwd=folder)
+def test_a_killed_run_resumes_with_the_same_samples_and_weights(folder, example, launcher):
+    killed_at, saved_at, resumes_alone = RUNS[example]
+    run_python("-m", "tests.frameworks.preempted", example, killed_at, launcher, cwd=folder)
 
     unbroken = steps_of(folder, "unbroken")
     assert len(unbroken) > killed_at

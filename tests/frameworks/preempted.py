@@ -1,6 +1,8 @@
 """Runs a training example unbroken, killed and resumed, and records what its model saw. The example is not changed.
 
-python -m tests.frameworks.preempted EXAMPLE KILL_AT
+python -m tests.frameworks.preempted EXAMPLE KILL_AT LAUNCHER
+
+LAUNCHER is `torchrun`, or `fork`, which is quicker. It starts the run that is killed and the one that resumes.
 """
 
 import hashlib
@@ -17,8 +19,7 @@ import torch
 import torch._dynamo  # optimizers import it, and it is slow
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tests.frameworks.processes import on_ranks
-from tests.support.servers import free_port
+from tests.frameworks.processes import on_ranks, reserved_port
 
 
 def watch(main, run, folder, kill_at=0):
@@ -52,20 +53,21 @@ def digest(tensors):
 
 def torchrun(example, *arguments):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command = [*launcher, f"--master-port={free_port()}", "-m", __spec__.name, example, *map(str, arguments)]
-    return subprocess.run([sys.executable, *command]).returncode
+    with reserved_port() as port:
+        command = [*launcher, f"--master-port={port}", "-m", __spec__.name, example, *map(str, arguments)]
+        return subprocess.run([sys.executable, *command]).returncode
 
 
 if __name__ == "__main__":
-    example, kill_at, *run_and_folder = sys.argv[1:]
+    example, kill_at, launcher, *run_and_folder = sys.argv[1:]
     main = runpy.run_path(example)["main"]
-    if run_and_folder:
+    if run_and_folder:  # this is one of torchrun's ranks
         watch(main, *run_and_folder, int(kill_at))
         sys.exit()
 
     def launch(run, folder, kill_at=0):
-        if example == "pretrain_gpt.py":
-            return torchrun(example, kill_at, run, folder)
+        if launcher == "torchrun":
+            return torchrun(example, kill_at, launcher, run, folder)
         return on_ranks(2, watch, main, run, folder, kill_at)
 
     if example == "finetune_t5.py":
