@@ -86,6 +86,17 @@ def test_seeds_follow_the_position_whatever_the_batch_size(tmp_path):
         assert not set(next(iter(other)).seed.tolist()) & set(seeds[0])
 
 
+def test_torch_puts_arrays_on_the_device_leaves_lists_and_refuses_nulls(tmp_path):
+    torch = pytest.importorskip("torch")
+    whole, with_null = batches(tmp_path, pa.table({"n": pa.array([1, 2, 3, None], pa.int16()), "s": [*"abcd"]}), 2)
+
+    tensors = whole.torch()
+    assert (tensors["n"].dtype, tensors["n"].tolist(), tensors["s"]) == (torch.int16, [1, 2], ["a", "b"])
+    assert whole.torch("meta")["n"].is_meta
+    with pytest.raises(riffle.DataError, match=r"column 'n' has nulls.*filled"):
+        with_null.torch()
+
+
 def test_importing_riffle_loads_no_framework_and_no_server():
     code = "import riffle, sys; print({'torch', 's3fs', 'fsspec', 'riffle_server', 'pandas'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -15,6 +15,7 @@ from tests.promises import reference
 from tests.promises.checkers import merged, received, record, take
 from tests.promises.corpus import write_source
 from tests.support.servers import write_recipe
+from tests.support.token_files import write_megatron
 
 pytestmark = pytest.mark.usefixtures("private_server")
 
@@ -66,6 +67,24 @@ def test_rank_and_world_size_come_from_the_environment_unless_given(recipe, monk
     assert "rank 2 of 3" in caplog.text
     with Stream(recipe, 4, rank=1, world_size=2) as one, Stream(recipe, 4, rank=1, world_size=2) as twin:
         assert samples(islice(one, 2)) == samples(islice(twin, 2)) == ORDER[4:8] + ORDER[12:16]
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "rank", "warns"),
+    [
+        ("LOCAL_WORLD_SIZE", "2", 0, True),
+        ("SLURM_JOB_NUM_NODES", "2", 0, True),
+        ("LOCAL_WORLD_SIZE", "2", 1, False),
+        ("LOCAL_WORLD_SIZE", "4", 0, False),
+    ],
+)
+def test_the_first_rank_warns_of_private_servers_on_several_machines(
+    recipe, monkeypatch, caplog, variable, value, rank, warns
+):
+    monkeypatch.delenv("SLURM_JOB_NUM_NODES", raising=False)
+    monkeypatch.setenv(variable, value)
+    Stream(recipe, 4, rank=rank, world_size=4).close()
+    assert ("spans machines" in caplog.text) == warns
 
 
 def test_a_stream_s_seed_replaces_the_recipe_s_and_travels_in_the_checkpoint(recipe):
@@ -147,6 +166,13 @@ def test_sources_tell_their_sizes_and_the_shares_that_hold_now(recipe):
         assert [each[:3] for each in stream.sources] == [("a", 30, 30 / 43), ("b", 13, 13 / 43)]
         next(iter(stream))
         assert [each.share for each in stream.sources] == [0.25, 0.75]
+
+
+def test_sources_tell_their_shards_rows_and_tokens(recipe, tmp_path):
+    tokens = write_megatron(tmp_path / "t", [[1] * 7, [2] * 9])
+    with Stream(recipe, 8) as rows, Stream({"sources": [tokens], "pack": {"length": 4}}, 2) as packed:
+        assert [(each.shards, each.rows, each.tokens) for each in rows.sources] == [(2, 30, None), (1, 13, None)]
+        assert [(each.size, each.rows, each.tokens) for each in packed.sources] == [(4, 2, 16)]
 
 
 def test_a_checkpoint_counts_what_the_loop_received_and_restores_by_any_route(recipe):
