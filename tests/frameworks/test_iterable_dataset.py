@@ -1,3 +1,5 @@
+import multiprocessing
+
 import pytest
 import torch.utils.data
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -13,14 +15,14 @@ def stock(stream, kind=torch.utils.data.DataLoader, **options):
     return kind(IterableDataset(stream), batch_size=None, **options)
 
 
-def last_loop(loader):
-    """Ends the workers of a loop that raises. Left to the garbage collector, they stall a later test for seconds."""
-    batches = iter(loader)
-    try:
-        return list(batches)
-    finally:
-        if loader.num_workers:
-            batches._shutdown_workers()
+@pytest.fixture(autouse=True)
+def _no_workers_left():
+    """A loop that raises leaves its workers to the garbage collector, which would wait seconds for each."""
+    others = set(multiprocessing.active_children())
+    yield
+    for worker in set(multiprocessing.active_children()) - others:
+        worker.terminate()
+        worker.join(30)
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 3, "persistent_workers": True}])
@@ -43,7 +45,7 @@ def test_a_loop_that_would_repeat_the_last_raises(rows, method):
         loader.dataset.state_dict()
     if method == "fork":
         with pytest.raises(riffle.RiffleError, match=r"Use riffle\.torch\.DataLoader"):
-            last_loop(loader)
+            ids(loader)
         stream.seek(0)
         assert ids(loader) == unbroken(recipe, 10, 5)
 
@@ -52,7 +54,7 @@ def test_a_loop_that_would_lose_prefetched_batches_raises(rows):
     loader = stock(riffle.Stream(rows(500), 10), num_workers=2, persistent_workers=True)
     ids(loader, 2)
     with pytest.raises(riffle.RiffleError, match="left early"):
-        last_loop(loader)
+        ids(loader)
 
 
 @pytest.mark.parametrize("persistent", [False, True])
@@ -91,12 +93,12 @@ def test_a_stateful_data_loader_whose_workers_end_does_not_fall_back_to_the_star
     loader.load_state_dict(state)
     assert ids(loader) == unbroken(recipe, 10, 5)[3:]
     with pytest.raises(riffle.RiffleError, match="would repeat"):
-        last_loop(loader)
+        ids(loader)
 
     loader = stock(riffle.Stream(recipe, 5), StatefulDataLoader, num_workers=2)
     loader.load_state_dict(state)
     with pytest.raises(riffle.CheckpointError, match="same number of workers and global batch size"):
-        last_loop(loader)
+        ids(loader)
 
 
 def test_a_bare_stream_in_a_worker_is_refused(rows):
@@ -106,7 +108,7 @@ def test_a_bare_stream_in_a_worker_is_refused(rows):
 
     stream = riffle.Stream(rows(20), 10)
     with pytest.raises(riffle.RiffleError, match="same batches"):
-        last_loop(torch.utils.data.DataLoader(Bare(), batch_size=None, num_workers=1))
+        ids(torch.utils.data.DataLoader(Bare(), batch_size=None, num_workers=1))
 
 
 @pytest.mark.parametrize("kind", [torch.utils.data.DataLoader, StatefulDataLoader])
@@ -114,7 +116,7 @@ def test_a_bare_stream_in_a_worker_is_refused(rows):
 def test_a_loader_that_would_batch_the_batches_is_refused(rows, kind, options):
     stream = riffle.Stream(rows(20), 10)
     with pytest.raises(riffle.RecipeError, match="batch_size=None"):
-        last_loop(kind(IterableDataset(stream, riffle.Batch.torch), **options))
+        ids(kind(IterableDataset(stream, riffle.Batch.torch), **options))
     assert stream.step == 0
 
 
@@ -133,4 +135,4 @@ def test_a_dataset_that_takes_the_batches_apart_may_be_batched_again(rows):
 )
 def test_a_bare_stream_as_the_dataset_names_the_loader_to_use(rows, epoch, options):
     with pytest.raises(TypeError, match=r"use riffle\.torch\.DataLoader"):
-        last_loop(torch.utils.data.DataLoader(riffle.Stream(rows(20, epoch=epoch), 10), **options))
+        ids(torch.utils.data.DataLoader(riffle.Stream(rows(20, epoch=epoch), 10), **options))
