@@ -1,3 +1,5 @@
+import multiprocessing
+
 import pytest
 import torch.utils.data
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -11,6 +13,16 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "i
 
 def stock(stream, kind=torch.utils.data.DataLoader, **options):
     return kind(IterableDataset(stream), batch_size=None, **options)
+
+
+@pytest.fixture(autouse=True)
+def _no_workers_left():
+    """A loop that raises leaves its workers to the garbage collector, which would wait seconds for each."""
+    others = set(multiprocessing.active_children())
+    yield
+    for worker in set(multiprocessing.active_children()) - others:
+        worker.terminate()
+        worker.join(30)
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 3, "persistent_workers": True}])
@@ -97,3 +109,30 @@ def test_a_bare_stream_in_a_worker_is_refused(rows):
     stream = riffle.Stream(rows(20), 10)
     with pytest.raises(riffle.RiffleError, match="same batches"):
         ids(torch.utils.data.DataLoader(Bare(), batch_size=None, num_workers=1))
+
+
+@pytest.mark.parametrize("kind", [torch.utils.data.DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("options", [{}, {"batch_size": 4, "num_workers": 1, "persistent_workers": True}])
+def test_a_loader_that_would_batch_the_batches_is_refused(rows, kind, options):
+    stream = riffle.Stream(rows(20), 10)
+    with pytest.raises(riffle.RecipeError, match="batch_size=None"):
+        ids(kind(IterableDataset(stream, riffle.Batch.torch), **options))
+    assert stream.step == 0
+
+
+def test_a_dataset_that_takes_the_batches_apart_may_be_batched_again(rows):
+    class Samples(IterableDataset):
+        def __iter__(self):
+            return (row for batch in super().__iter__() for row in batch.rows())
+
+    recipe = rows(20)
+    assert ids(torch.utils.data.DataLoader(Samples(riffle.Stream(recipe, 10)), 4)) == unbroken(recipe, 4, 5)
+
+
+@pytest.mark.parametrize(
+    ("epoch", "options"),
+    [(20, {}), (20, {"batch_size": None}), (20, {"num_workers": 1}), ("endless", {}), ("endless", {"shuffle": True})],
+)
+def test_a_bare_stream_as_the_dataset_names_the_loader_to_use(rows, epoch, options):
+    with pytest.raises(TypeError, match=r"use riffle\.torch\.DataLoader"):
+        ids(torch.utils.data.DataLoader(riffle.Stream(rows(20, epoch=epoch), 10), **options))
