@@ -13,6 +13,7 @@ from riffle.v1 import riffle_pb2 as pb
 
 PATIENCE_SECONDS = 180
 WAVE = 64
+_LAST_DATA = pb.Reply(more=False).SerializeToString()
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
@@ -44,7 +45,7 @@ class BareConsumer:
             span = (await self._reply("span")).span
             if span.first_step != self.step:
                 raise Failed(f"step {span.first_step} came where step {self.step} was due")
-            while (await self._read())[1]:  # Reply.more
+            while not (await self._read()).startswith(_LAST_DATA):
                 pass
             self.step += len(span.positions)
             self.spans += 1

@@ -11,6 +11,8 @@ from benchmarks.peers.reading import array_rows, fixed_cuts, forever, mapped_tok
 from benchmarks.workloads import ARRAYS, PACKED, ROW_SHAPE, SEED, SEQUENCE_LENGTH, TEXT, WEIGHTS
 
 SHUFFLE_BUFFER_ROWS = 10_000
+# By default it sleeps for five seconds whenever a shuffled Parquet source ends. Here they end every few seconds.
+datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
 
 
 def _interleave(sources):

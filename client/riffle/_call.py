@@ -27,7 +27,7 @@ log = logging.getLogger("riffle")
 
 SILENCE_SECONDS = 8.0  # a server that owes an answer speaks every second
 _REPORT_SECONDS = 0.5
-_DATA_START = 8
+_DATA_TAG, _DATA_START = 0x08, 8
 
 
 class Received(NamedTuple):
@@ -167,6 +167,8 @@ class Call:
         target, filled = np.frombuffer(data, np.uint8), 0
         for raw in self._call if size else ():
             self._heard += 1
+            if raw[0] != _DATA_TAG:  # a sign of life
+                continue
             part = np.frombuffer(raw, np.uint8, offset=_DATA_START)
             target[filled : filled + len(part)] = part
             filled += len(part)

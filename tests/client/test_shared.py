@@ -15,7 +15,7 @@ pytestmark = [
     pytest.mark.usefixtures("private_server"),
     pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="only Linux shares memory"),
 ]
-ROWS, VALUES, BATCH = 61, 1 << 17, 8  # a batch takes 4 MiB, and a span four batches
+ROWS, VALUES, BATCH = 61, 1 << 17, 8  # a batch takes 4 MiB, and a span eight batches
 
 
 @pytest.fixture(scope="module")

@@ -143,7 +143,7 @@ class BlockCache:
                 if not keeps or (room > self.room if in_memory else on_disk):
                     self._drop(shelf, [key])
         self._since_sweep, self._swept_at = 0, time.monotonic()
-        if self.room < self.limit // 4 and self._swept_at - self._trimmed_at > _TRIM_SECONDS:
+        if self.room < self.limit // 2 and self._swept_at - self._trimmed_at > _TRIM_SECONDS:
             self._trimmed_at = self._swept_at
             pa.default_memory_pool().release_unused()  # near the budget, the allocator may not keep what is free
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Executor
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +15,9 @@ from riffle_server.engine.in_place import LARGE_ROW_BYTES, Extent
 from riffle_server.order.keys import Ints
 from riffle_server.transforms.ranges import copy_ranges, view
 
-Payload = list[pa.Buffer | bytes | Extent]
+Part: TypeAlias = pa.Buffer | bytes | Extent
+Payload = list[Part]
+_SHARED_COPIES = 8  # fewer are not worth waking a thread
 _OPTIONS = pa.ipc.IpcWriteOptions(allow_64bit=True, use_threads=False)
 
 
@@ -76,22 +81,49 @@ def in_place_payload(columns: Columns, rows: list[list[Extent]]) -> Payload:
 class PayloadReader:
     """Copies a payload out, from its start to its end."""
 
-    def __init__(self, parts: Iterable[pa.Buffer | bytes | Extent]) -> None:
-        self._parts = list(parts)[::-1]
+    def __init__(self, parts: Iterable[Part], helpers: Executor | None = None) -> None:
+        """A thread of `helpers`, if one is idle, shares the copying of many large parts."""
+        self._parts, self._helpers = list(parts)[::-1], helpers
         self._taken = 0  # of the last part in the list
         self.left = sum(map(len, self._parts))
 
     def read_into(self, target: memoryview) -> None:
-        filled, array = 0, np.frombuffer(target, np.uint8)  # NumPy lets other threads run while it copies
-        while filled < len(target):
+        copies = deque(self._next_copies(target))
+        if self._helpers is None or sum(len(each.target) >= LARGE_ROW_BYTES for each in copies) < _SHARED_COPIES:
+            return _make(copies)
+        helper = self._helpers.submit(_make, copies)
+        try:
+            _make(copies)
+        finally:
+            copies.clear()
+            if not helper.cancel():
+                helper.result()
+
+    def _next_copies(self, target: memoryview) -> Iterator[_Copy]:
+        while target:
             part = self._parts[-1]
-            count = min(len(part) - self._taken, len(target) - filled)
-            if isinstance(part, Extent):
-                part.read_into(self._taken, target[filled : filled + count])
-            elif count:
-                array[filled : filled + count] = np.frombuffer(part, np.uint8, count, self._taken)
-            filled, self._taken = filled + count, self._taken + count
+            count = min(len(part) - self._taken, len(target))
+            yield _Copy(part, self._taken, target[:count])
+            target, self._taken, self.left = target[count:], self._taken + count, self.left - count
             if self._taken == len(part):
                 self._parts.pop()
                 self._taken = 0
-        self.left -= filled
+
+
+class _Copy(NamedTuple):
+    part: Part
+    skip: int
+    target: memoryview
+
+
+def _make(copies: deque[_Copy]) -> None:
+    """Two threads may take from one queue."""
+    while True:
+        try:
+            part, skip, target = copies.popleft()
+        except IndexError:
+            return
+        if isinstance(part, Extent):
+            part.read_into(skip, target)
+        elif target:  # NumPy lets other threads run while it copies
+            np.frombuffer(target, np.uint8)[:] = np.frombuffer(part, np.uint8, len(target), skip)

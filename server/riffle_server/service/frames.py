@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import io
 from collections import deque
-from collections.abc import Iterator
+from concurrent.futures import Executor
 from dataclasses import dataclass
 
 from riffle.v1 import checkpoint_pb2
@@ -26,18 +26,14 @@ _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize
 
 @dataclass(frozen=True, slots=True)
 class Delivery:
-    frames: deque[bytes]  # serialized replies: the span, and its data unless that lies in shared memory
+    frames: deque[bytes]  # serialized replies: the span, and its data unless that lies in shared memory or in files
+    unread: PayloadReader  # rows in files. Each frame is read just in time, to be in the processor's cache
     before: Mark
     samples: int
     size: int
 
-    def replies(self) -> Iterator[bytes]:
-        """Lets go of each as it is sent."""
-        while self.frames:
-            yield self.frames.popleft()
 
-
-def _data_frame(payload: PayloadReader) -> bytes:
+def data_frame(payload: PayloadReader) -> bytes:
     """A Reply with `more` and `data`, written by hand: protobuf would copy the data twice."""
     size = min(payload.left, FRAME_BYTES)
     length = [*(size >> shift & 0x7F | 0x80 for shift in (0, 7, 14, 21)), size >> 28]
@@ -53,8 +49,9 @@ def _data_frame(payload: PayloadReader) -> bytes:
 class Packager:
     """Packages one consumer's spans, in order."""
 
-    def __init__(self, standing: Standing) -> None:
+    def __init__(self, standing: Standing, helpers: Executor) -> None:
         self._course, self._anchor, self._told = standing.course, standing.anchor, standing.mark
+        self._helpers = helpers
         self.slots: SharedSlots | None = None
 
     def package(self, span: Span, tables: list[Table]) -> Delivery:
@@ -76,14 +73,14 @@ class Packager:
             places = b"" if table.places is None else table.places.astype("<u4").tobytes()
             size = sum(map(len, table.payload or []))
             message.tables.add(size=size, sources=table.sources.astype("<u4").tobytes(), places=places)
-        payload = PayloadReader(part for table in tables for part in table.payload or [])
+        payload = PayloadReader((part for table in tables for part in table.payload or []), self._helpers)
         size, samples = payload.left, sum(len(table.needs.rows) for table in tables)
         if self.slots and (offset := self.slots.put(payload)) is not None:
             message.shared_offset = offset
         frames = deque([pb.Reply(span=message).SerializeToString()])
-        while payload.left:
-            frames.append(_data_frame(payload))
-        return Delivery(frames, span.before, samples, size)
+        while payload.left and not all(table.extents for table in tables):
+            frames.append(data_frame(payload))
+        return Delivery(frames, payload, span.before, samples, size)
 
     def _news(self, after: Mark, ends_epoch: bool) -> checkpoint_pb2.Checkpoint | None:
         if not ends_epoch and after.phase == self._told.phase:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import os
 import resource
 import sys
 
@@ -21,8 +22,19 @@ def tune_process() -> None:
         mallopt(_M_MMAP_THRESHOLD, 16 << 20)
         mallopt(_M_TRIM_THRESHOLD, 32 << 20)
         mallopt(_M_ARENA_MAX, 4)
+    if "ARROW_DEFAULT_MEMORY_POOL" not in os.environ:
+        _use_thrifty_allocator()
     _spare_arrow_pandas()
     gc.freeze()
+
+
+def _use_thrifty_allocator() -> None:
+    """Arrow's default, mimalloc, is a little faster. But it takes up to half as much again, which breaks the budget."""
+    try:
+        pa.jemalloc_set_decay_ms(10_000)  # free memory waits for the next blocks, since page faults are dear
+        pa.set_memory_pool(pa.jemalloc_memory_pool())
+    except NotImplementedError:  # not every build of Arrow has it
+        pa.set_memory_pool(pa.system_memory_pool())
 
 
 def _spare_arrow_pandas() -> None:

@@ -6,16 +6,15 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 import numpy as np
 
 from riffle import RecipeError, RiffleError, Unavailable
 from riffle.v1 import riffle_pb2 as pb
-from riffle_server.catalog.tasks import Progress
 from riffle_server.engine.course import Standing
 from riffle_server.engine.feed import Feed
 from riffle_server.engine.saved import read_checkpoint
@@ -26,13 +25,12 @@ from riffle_server.recipe.values import Recipe
 from riffle_server.service.frames import Delivery, Packager
 from riffle_server.service.jobs import Consumer, Job, is_alone, reading_of, separate_name
 from riffle_server.service.recipes import Located
+from riffle_server.service.replies import Replies, abandon
 from riffle_server.service.requests import MAX_BATCH, MAX_WORKERS, Stopping, check_open, parse, sendable
 from riffle_server.service.run_ahead import Allowance
 from riffle_server.service.shared_slots import SharedSlots
 from riffle_server.service.state import ServerState
 
-T = TypeVar("T")
-_HEARTBEAT_SECONDS = 1.0
 _OPEN_SECONDS = 30  # for which a call may stay silent before its Open
 _MOST_REPLICAS = 1024
 _CACHE_IS_FULL = (
@@ -44,6 +42,7 @@ _CACHE_IS_FULL = (
 class ReadCall:
     def __init__(self, state: ServerState, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
         self._state, self._context = state, context
+        self._replies = Replies(context, state.engine.gatherers)
         self._cleanup = contextlib.ExitStack()
         self._orders: asyncio.Queue[pb.Request] = asyncio.Queue(2)
         self._credit = asyncio.Semaphore(0)
@@ -131,16 +130,16 @@ class ReadCall:
         consumer = self._consumer = Consumer(seat, standing.course, standing.mark.step, standing.mark, standing.mark)
         job.consumers.add(consumer)
         allowance = state.run_ahead.allowance(standing, seat)
-        packager = Packager(standing)
+        packager = Packager(standing, state.engine.gatherers)
         feed = self._feed = Feed(state.engine, standing.course, standing.mark, seat, packager.package)
         self._cleanup.callback(feed.close)
         slots = self._offer_memory(allowance)
-        opened = await self._patiently(state.opener.quickly(lambda: _describe(standing)))
+        opened = await self._replies.patiently(state.opener.quickly(lambda: _describe(standing)))
         opened.MergeFrom(pb.Opened(job=job.name, replica=state.replica, span_steps=allowance.span_steps))
         opened.warnings.extend(self._warnings)
         if slots:
             opened.shared_memory.CopyFrom(slots.offer)
-        await self._context.write(pb.Reply(opened=opened).SerializeToString())
+        await self._replies.send(opened=opened)
 
         order = await self._orders.get()
         if slots:
@@ -165,8 +164,10 @@ class ReadCall:
             navigator = job.navigators.get(reading_of(request))
         if navigator is None:
             scan = opener.scan(job, recipe, request, saved)
-            navigator = await self._patiently(scan.result(), scan.progress)
-        standing = await self._patiently(opener.quickly(partial(opener.place, job.scope, navigator, request, saved)))
+            navigator = await self._replies.patiently(scan.result(), scan.progress)
+        standing = await self._replies.patiently(
+            opener.quickly(partial(opener.place, job.scope, navigator, request, saved))
+        )
         job.navigators.setdefault(reading_of(request), navigator)
         return job, standing
 
@@ -174,7 +175,7 @@ class ReadCall:
         """A late rank takes its job's recipe, whatever has become of the served file, but never in silence."""
         served: Recipe | RecipeError
         try:
-            served = await self._patiently(self._state.opener.quickly(located.load))
+            served = await self._replies.patiently(self._state.opener.quickly(located.load))
         except RecipeError as error:
             served = error
         job = self._state.jobs.joined_by(located.scope, request) if request.recipe.name else None
@@ -228,20 +229,19 @@ class ReadCall:
             while True:
                 if upcoming is None:
                     await self._credit.acquire()
-                delivery, upcoming = await self._patiently(upcoming or feed.next()), None
+                delivery, upcoming = await self._replies.patiently(upcoming or feed.next()), None
                 consumer.unacknowledged.append(delivery.before)
                 if not (start.once or allowance.is_large or self._credit.locked()):  # gather while this one is sent
                     await self._credit.acquire()
                     upcoming = asyncio.ensure_future(feed.next())
                 if warns and self._state.engine.cache.is_full:
                     warns = False
-                    await self._context.write(pb.Reply(warning=_CACHE_IS_FULL).SerializeToString())
+                    await self._replies.send(warning=_CACHE_IS_FULL)
                 await self._deliver(delivery)
                 if start.once:
                     await asyncio.Future()
         finally:
-            if upcoming and not upcoming.cancel() and not upcoming.cancelled():
-                upcoming.exception()  # nobody is left to hear of it
+            abandon(upcoming)
 
     async def _answer_fetches(self, feed: Feed[Delivery], standing: Standing, order: pb.Request) -> None:
         steps, mark = standing.course.steps, standing.mark
@@ -254,27 +254,14 @@ class ReadCall:
                 or max(indexes) >= steps.epoch_end(mark) - mark.position
             ):
                 raise RecipeError("after Opened comes one Start, or Fetches of indexes within the epoch.")
-            await self._deliver(await self._patiently(feed.fetch(mark.position + np.array(indexes, np.int64))))
+            await self._deliver(await self._replies.patiently(feed.fetch(mark.position + np.array(indexes, np.int64))))
             order = await self._orders.get()
 
     async def _deliver(self, delivery: Delivery) -> None:
         totals = self._state.jobs.totals
         totals.samples += delivery.samples
         totals.bytes += delivery.size
-        for reply in delivery.replies():
-            await self._context.write(reply)
-
-    async def _patiently(self, work: Awaitable[T], progress: Progress | None = None) -> T:
-        """Waits for `work`, and meanwhile shows the client that the server is alive."""
-        task = asyncio.ensure_future(work)
-        try:
-            while not (await asyncio.wait([task], timeout=_HEARTBEAT_SECONDS))[0]:
-                counts = progress or Progress()
-                news = pb.Progress(activity=counts.activity, shards_done=counts.done, shards=counts.total)
-                await self._context.write(pb.Reply(progress=news).SerializeToString())
-            return task.result()
-        finally:
-            task.cancel()
+        await self._replies.deliver(delivery)
 
 
 def _describe(standing: Standing) -> pb.Opened:

@@ -11,7 +11,7 @@ from riffle_server.engine.spans import Seat
 from riffle_server.order.samples import MAX_SPAN_POSITIONS
 from riffle_server.recipe.sizes import format_size
 
-_SPAN_BYTES = 16 << 20  # each span costs a fixed amount of Python on both sides
+_SPAN_BYTES = 32 << 20  # each span costs a fixed amount of Python on both sides
 _MIN_SPAN_BYTES = 32 << 10
 _SPAN_SAMPLES = 1 << 13
 _MIN_SAMPLE_BYTES = 256  # the plans of the spans ahead take memory for each sample too
@@ -63,7 +63,8 @@ class RunAhead:
             )
         # Each consumer takes its job's fair part, and at most a slice of what is left, so that some is always left.
         left = max(0, self._budget.run_ahead - self.reserved)
-        fair = min(self._budget.run_ahead // (seat.world_size * seat.workers), left // 8) // _DEPTH
+        part = min(self._budget.run_ahead // (seat.world_size * seat.workers), left // 3)
+        fair = max(part // (_DEPTH + _SPARE), min(part // _DEPTH, _KEPT_SPAN_BYTES - 1))
         most = min(
             _SPAN_BYTES // step_bytes, _SPAN_SAMPLES // batch, MAX_SPAN_POSITIONS // (global_batch * seat.workers)
         )
