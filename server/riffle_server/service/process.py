@@ -31,7 +31,9 @@ def tune_process() -> None:
 def _use_thrifty_allocator() -> None:
     """Arrow's default, mimalloc, is a little faster. But it takes up to half as much again, which breaks the budget."""
     try:
-        pa.jemalloc_set_decay_ms(10_000)  # free memory waits for the next blocks, since page faults are dear
+        # Page faults are dear, so free memory waits for the next blocks, if Arrow can release it near the budget.
+        if int(pa.__version__.partition(".")[0]) >= 27:
+            pa.jemalloc_set_decay_ms(10_000)
         pa.set_memory_pool(pa.jemalloc_memory_pool())
     except NotImplementedError:  # not every build of Arrow has it
         pa.set_memory_pool(pa.system_memory_pool())
