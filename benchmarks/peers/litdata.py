@@ -18,7 +18,11 @@ def _optimize(read, inputs, out, **options):
 
 
 def _full_batches(dataset, batch_size, workers):
-    return forever(litdata.StreamingDataLoader(dataset, batch_size=batch_size, num_workers=workers, drop_last=True))
+    """A mixture ends each epoch with a short batch, whatever `drop_last` says."""
+    loader = litdata.StreamingDataLoader(dataset, batch_size=batch_size, num_workers=workers, drop_last=True)
+    for batch in forever(loader):
+        if len(batch["id"] if isinstance(batch, dict) else batch) == batch_size:
+            yield batch
 
 
 def _source(folder, **options):
