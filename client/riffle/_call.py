@@ -92,7 +92,10 @@ class Call:
     def acknowledge(self, step: int, waited_seconds: float) -> None:
         """For the span that was taken last."""
         kept = self._shared.kept if self._shared else ()
-        self.send(ack=pb.Ack(step=step, spans=1, waited_seconds=waited_seconds, kept=kept))
+        if self._shared and self._shared.is_inherited:  # asked second, so that `kept` is from before any fork
+            self.close()  # an Ack would let the server write over the child's batches
+        else:
+            self.send(ack=pb.Ack(step=step, spans=1, waited_seconds=waited_seconds, kept=kept))
 
     def close(self, politely: bool = False) -> None:
         """`politely` waits a moment for the server to hear the last Ack and let the consumer go."""

@@ -21,11 +21,17 @@ from riffle.v1 import riffle_pb2 as pb
 _MOST_KEPT = 8
 _all_kept: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
+_unforked: set[object] = set()  # a token for each SharedMemory that was made since the last fork
+os.register_at_fork(before=_unforked.clear, after_in_parent=_unforked.clear)  # C, which Ctrl-C cannot cut short
+
 
 class SharedMemory:
     def __init__(self, descriptor: int, spare_slots: int) -> None:
         self._descriptor, self._spare_slots = descriptor, spare_slots
         self._kept: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
+        self._token = object()
+        _unforked.add(self._token)
+        weakref.finalize(self, _unforked.discard, self._token).atexit = False
         weakref.finalize(self, os.close, descriptor).atexit = False
 
     @classmethod
@@ -44,6 +50,11 @@ class SharedMemory:
     def kept(self) -> list[int]:
         """The offsets of the spans that are still used where they lie."""
         return list(self._kept)
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether a forked child may hold maps that `kept` knows nothing of."""
+        return bool(self._spare_slots) and self._token not in _unforked
 
     def receive(self, offset: int, size: int) -> pa.Buffer | mmap.mmap:
         """A copy, or a map that must pass through `take`."""

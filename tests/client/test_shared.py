@@ -65,7 +65,10 @@ def test_kept_arrays_never_change_and_writes_reach_no_later_batch(recipe):
     assert were_shared == {True, False}
 
 
-def test_a_forked_child_has_a_batch_of_its_own(recipe):
+@pytest.mark.parametrize("hung_up", [True, False])
+def test_a_forked_child_has_a_batch_of_its_own(recipe, hung_up, monkeypatch):
+    """A call lives through a fork if another thread has just made it, or if Ctrl-C cuts the hanging up short."""
+
     def child():
         values[0] = -1
         parent_went_on.wait()
@@ -77,12 +80,16 @@ def test_a_forked_child_has_a_batch_of_its_own(recipe):
         values = values_of(next(iter(stream)))
         expected = values.copy()
         assert is_shared(values)
-        process.start()
+        with monkeypatch.context() as patch:
+            if not hung_up:
+                patch.setattr("riffle._connection._connections", set())
+                patch.setattr("riffle._connection.wait_for_grpc", lambda: None)
+            process.start()
         try:
             values[1] = -2
             assert np.array_equal(values[0], expected[0])
             values = None
-            assert len(list(map(len, islice(stream, 30)))) == 30
+            assert [batch.step for batch in islice(stream, 60)] == list(range(1, 61))
         finally:
             parent_went_on.set()
             process.join()
