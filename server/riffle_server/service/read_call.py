@@ -129,19 +129,20 @@ class ReadCall:
         )
         consumer = self._consumer = Consumer(seat, standing.course, standing.mark.step, standing.mark, standing.mark)
         job.consumers.add(consumer)
-        allowance = state.run_ahead.allowance(standing, seat)
+        allowance = state.run_ahead.allowance(standing, seat, self._may_share_memory())
         packager = Packager(standing, state.engine.gatherers)
         feed = self._feed = Feed(state.engine, standing.course, standing.mark, seat, packager.package)
         self._cleanup.callback(feed.close)
         slots = self._offer_memory(allowance)
-        opened = await self._replies.patiently(state.opener.quickly(lambda: _describe(standing)))
-        opened.MergeFrom(pb.Opened(job=job.name, replica=state.replica, span_steps=allowance.span_steps))
-        opened.warnings.extend(self._warnings)
-        if slots:
-            opened.shared_memory.CopyFrom(slots.offer)
-        await self._replies.send(opened=opened)
+        with state.run_ahead.offering(allowance):
+            opened = await self._replies.patiently(state.opener.quickly(lambda: _describe(standing)))
+            opened.MergeFrom(pb.Opened(job=job.name, replica=state.replica, span_steps=allowance.span_steps))
+            opened.warnings.extend(self._warnings)
+            if slots:
+                opened.shared_memory.CopyFrom(slots.offer)
+            await self._replies.send(opened=opened)
+            order = await self._orders.get()
 
-        order = await self._orders.get()
         if slots:
             slots.withdraw_offer()
         consumer.passing = not order.HasField("start") or order.start.once
@@ -150,7 +151,7 @@ class ReadCall:
             return await self._answer_fetches(feed, standing, order)
         packager.slots = self._slots = slots if order.start.shared_memory else None
         del slots
-        allowance = state.run_ahead.allowance(standing, seat, order.start.span_steps or allowance.span_steps)
+        allowance = allowance.as_started(order.start.span_steps, shares_memory=self._slots is not None)
         await self._send_spans(consumer, feed, allowance, order.start)
 
     async def _open(self, located: Located, request: pb.Open) -> tuple[Job, Standing]:
@@ -201,8 +202,11 @@ class ReadCall:
             )
         return served
 
+    def _may_share_memory(self) -> bool:
+        return self._context.peer().startswith("unix") and hasattr(os, "memfd_create")
+
     def _offer_memory(self, allowance: Allowance) -> SharedSlots | None:
-        if not self._context.peer().startswith("unix") or allowance.is_large or not hasattr(os, "memfd_create"):
+        if not self._may_share_memory() or allowance.is_large:
             return None
         try:
             slots = SharedSlots(allowance.depth, allowance.spare, allowance.span_bytes * 3 // 2 + (32 << 10))

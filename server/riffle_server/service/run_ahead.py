@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from riffle import RecipeError, Unavailable
@@ -25,7 +27,7 @@ _LARGE_STEP_BYTES = 32 << 20
 class Allowance:
     step_bytes: int  # estimated
     span_steps: int
-    depth: int  # spans that may be unacknowledged
+    spare: int = 0  # acknowledged spans that a client may go on using in shared memory
 
     @property
     def span_bytes(self) -> int:
@@ -36,22 +38,28 @@ class Allowance:
         return self.step_bytes > _LARGE_STEP_BYTES
 
     @property
-    def spare(self) -> int:
-        """Acknowledged spans that a client may go on using in shared memory."""
-        return _SPARE if self.span_bytes >= _KEPT_SPAN_BYTES else 0
+    def depth(self) -> int:
+        """Spans that may be unacknowledged."""
+        return 2 if self.is_large else _DEPTH
 
     @property
     def reserved(self) -> int:
         """What the server may hold for it. Large steps are made and sent one at a time."""
         return self.span_bytes if self.is_large else self.span_bytes * (self.depth + self.spare)
 
+    def as_started(self, asked_steps: int, shares_memory: bool) -> Allowance:
+        """Replicas must agree on the steps of a span, so the client has the last word."""
+        steps = min(asked_steps, _SPAN_SAMPLES) or self.span_steps
+        return Allowance(self.step_bytes, steps, self.spare if shares_memory else 0)
+
 
 class RunAhead:
     def __init__(self, engine: Engine) -> None:
         self._budget, self._cache = engine.budget, engine.cache
         self.reserved = 0
+        self._offered = 0
 
-    def allowance(self, standing: Standing, seat: Seat, asked_steps: int = 0) -> Allowance:
+    def allowance(self, standing: Standing, seat: Seat, may_share_memory: bool) -> Allowance:
         course = standing.course
         global_batch = max(course.rules.widths or (course.steps.global_batch,))
         batch = global_batch // seat.world_size
@@ -62,14 +70,25 @@ class RunAhead:
                 f"{format_size(self._budget.memory)}. Lower batch_size, or raise --memory (RIFFLE_MEMORY)."
             )
         # Each consumer takes its job's fair part, and at most a slice of what is left, so that some is always left.
-        left = max(0, self._budget.run_ahead - self.reserved)
+        left = max(0, self._budget.run_ahead - self.reserved - self._offered)
         part = min(self._budget.run_ahead // (seat.world_size * seat.workers), left // 3)
-        fair = max(part // (_DEPTH + _SPARE), min(part // _DEPTH, _KEPT_SPAN_BYTES - 1))
+        spare = _SPARE if may_share_memory else 0
+        fair = max(part // (_DEPTH + spare), min(part // _DEPTH, _KEPT_SPAN_BYTES - 1))
         most = min(
             _SPAN_BYTES // step_bytes, _SPAN_SAMPLES // batch, MAX_SPAN_POSITIONS // (global_batch * seat.workers)
         )
-        steps = min(asked_steps, _SPAN_SAMPLES) or min(most, max(fair, _MIN_SPAN_BYTES) // step_bytes)
-        return Allowance(step_bytes, max(1, steps), 2 if step_bytes > _LARGE_STEP_BYTES else _DEPTH)
+        steps = max(1, min(most, max(fair, _MIN_SPAN_BYTES) // step_bytes))
+        can_afford_spares = _KEPT_SPAN_BYTES <= steps * step_bytes <= fair
+        return Allowance(step_bytes, steps, spare if can_afford_spares else 0)
+
+    @contextlib.contextmanager
+    def offering(self, allowance: Allowance) -> Iterator[None]:
+        """Until a consumer starts, so that streams which open together are not all offered the same memory."""
+        self._offered += allowance.reserved
+        try:
+            yield
+        finally:
+            self._offered -= allowance.reserved
 
     def reserve(self, allowance: Allowance) -> None:
         """A consumer gets at least one step, so large batches may take memory that was meant for blocks."""
