@@ -170,6 +170,7 @@ def test_the_status_command_takes_a_secret_and_certificates(guarded, pem, monkey
     flags = ["--server", guarded.address, "--ca", pem / "ca", "--cert", pem / "client.crt", "--key", pem / "client.key"]
     monkeypatch.setenv("RIFFLE_SECRET", VISION)
     assert run_riffle("status", *flags).stdout.startswith("Riffle ")
+    assert "secret" in run_riffle("status", *flags, "--secret", "wrong-0123456789abcdef").stderr
 
 
 def test_a_new_secret_works_at_once_and_a_withdrawn_one_ends_its_streams(guarded):

@@ -58,6 +58,7 @@ def test_places_and_commits_survive_sigkill(where, tmp_path, serve, request, mon
     shutil.rmtree(server.home / "cache")
     job = job_in(json.loads(run_riffle("status", "--json", "--server", server.start().address).stdout), "run")
     assert steps_of(job) == expected
+    assert not json.loads(run_riffle("status", "--json", "--stored", 0, "--server", server.address).stdout)["jobs"]
     for consumer in job["consumers"]:
         assert not consumer["connected"]
         assert consumer["place"]["sources"] == places_after(order[: 6 * consumer["step"]])
