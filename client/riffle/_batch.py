@@ -31,7 +31,19 @@ class Batch(Mapping[str, Any]):
     __module__ = "riffle"
     __slots__ = ("_after", "_converted", "_labels", "_part", "epoch", "step")
 
-    def __init__(self, part: Step, step: int, epoch: int, after: tuple[Checkpoint, int, int], labels: Labels) -> None:
+    def __init__(
+        self,
+        part: Step,
+        step: int = 0,
+        epoch: int = 0,
+        after: tuple[Checkpoint, int, int] | None = None,
+        labels: Labels | None = None,
+    ) -> None:
+        if after is None or labels is None:  # a TypeError, on which PyTorch makes a dict instead
+            raise TypeError(
+                "only a stream makes a riffle.Batch, so a framework cannot rebuild one to move it to a device. "
+                "Give the framework `batch.torch()` or `dict(batch)`, as the result of `transform`."
+            )
         self._part, self._after, self._labels = part, after, labels
         self.step, self.epoch = step, epoch
         self._converted: dict[str, Any] = {}

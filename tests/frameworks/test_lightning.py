@@ -154,6 +154,11 @@ def test_an_evaluation_loader_serves_predict(rows):
     assert trainer_with().predict(Recorder(), loader) == [[0, 1, 2, 3, 4], [5, 6]]
 
 
+def test_a_transform_that_returns_the_batch_itself_is_told_what_to_return(rows):
+    with pytest.raises(TypeError, match=r"`batch.torch\(\)` or `dict\(batch\)`"):
+        fit(DataModule(rows(7), 5, transform=lambda batch: batch), max_steps=1, limit_val_batches=0)
+
+
 def test_set_ups_that_would_drop_or_repeat_samples_are_errors(rows, tmp_path):
     recipe, trainer = with_validation(rows, 30), trainer_with(max_epochs=1)
     with pytest.raises(riffle.RiffleError, match=r"riffle\.lightning\.DataModule"):
