@@ -19,7 +19,8 @@ from benchmarks.processes import Program
 from benchmarks.servers import Setup, serve
 
 PATIENCE_SECONDS = 180
-MEMORY_SAMPLE_SECONDS = 0.5  # reading a process's memory map takes milliseconds from the cores being measured
+MEMORY_SAMPLE_SECONDS = 0.5
+MEMORY_GROWTH = 1.02  # a full count stalls a large process, so in a round it waits until memory has grown so much
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class Trial:
     def __init__(self, contender: Contender) -> None:
         self.measurement = Measurement()
         self._servers: list[Program] = []
+        self._most_resident = 0
         started, arguments = time.monotonic(), dict(contender.arguments)
         with ExitStack() as stack:
             if contender.setup:
@@ -95,7 +97,7 @@ class Trial:
         start, cpu_before = self._report(), self._cpu_seconds()
         end, cpu_after = self._report(), self._cpu_seconds()
         self._signal(signal.SIGSTOP)
-        self._sample_memory()
+        self._sample_memory(in_full=True)
         self.measurement.rates.append(end["samples"] / (end["time"] - start["time"]))
         self.measurement.cpu_costs.append((cpu_after - cpu_before) / end["samples"] * 1e6)
 
@@ -114,10 +116,13 @@ class Trial:
                 raise self._consumer.failure(f"silent for {PATIENCE_SECONDS} s")
         return json.loads(line)
 
-    def _sample_memory(self) -> None:
-        servers, seen = sum(server.memory_bytes() for server in self._servers), self.measurement
+    def _sample_memory(self, in_full: bool = False) -> None:
+        servers, seen = sum(server.resident_bytes() for server in self._servers), self.measurement
         seen.server_peak_bytes = max(seen.server_peak_bytes, servers)
-        seen.peak_bytes = max(seen.peak_bytes, servers + self._consumer.memory_bytes())
+        resident = servers + self._consumer.resident_bytes()
+        if in_full or resident > MEMORY_GROWTH * self._most_resident:
+            self._most_resident = max(self._most_resident, resident)
+            seen.peak_bytes = max(seen.peak_bytes, sum(program.memory_bytes() for program in self._programs))
 
 
 def measure(contenders: Sequence[Contender], timing: Timing) -> list[Measurement]:

@@ -107,12 +107,19 @@ class Program:
         return total
 
     def memory_bytes(self) -> int:
-        """Proportional memory: private and shared, without mapped files."""
+        """Private and shared memory, without mapped files. A page that several processes map counts in part."""
+        return self._sum_of("smaps_rollup", "Pss_Anon", "Pss_Shmem")
+
+    def resident_bytes(self) -> int:
+        """As `memory_bytes`, but every page counts in full. Asking costs next to nothing."""
+        return self._sum_of("status", "RssAnon", "RssShmem")
+
+    def _sum_of(self, file: str, *fields: str) -> int:
         kibibytes = 0
         for process in self._family():
             with suppress(FileNotFoundError, ProcessLookupError):
-                lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
-                kibibytes += sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))
+                lines = Path(f"/proc/{process.pid}/{file}").read_text().splitlines()
+                kibibytes += sum(int(line.split()[1]) for line in lines if line.startswith(fields))
         return kibibytes * 1024
 
     def usage(self) -> Usage:
