@@ -12,6 +12,7 @@ from riffle._columns import as_array, numbers_of
 PACKING = b"riffle.packing"  # schema metadata: the length, 1 with shift or else 0, and the pad token
 SEGMENT_LENGTHS = "riffle.segment_lengths"
 IGNORED_LABEL = -100
+_TOKENS_AT_ONCE = 1 << 17
 
 
 class PackedColumns:
@@ -24,8 +25,22 @@ class PackedColumns:
         made = ["input_ids", "position_ids", "segment_ids", "loss_mask", *["labels"] * self._shift]
         self.names = tuple(dict.fromkeys([*made, *self._stored]))
         self._values: dict[str, np.ndarray] = {}
+        self._ahead: dict[str, tuple[int, np.ndarray]] = {}  # expanded rows that nobody has had yet, and the first
 
     def convert(self, name: str, start: int, stop: int) -> np.ndarray:
+        """Small batches are expanded several at once: after a training step, NumPy starts from cold caches."""
+        count, ahead = stop - start, self._ahead.pop(name, None)
+        if ahead and ahead[0] == start and len(ahead[1]) >= count:
+            rows = ahead[1]
+        else:
+            batches = max(1, _TOKENS_AT_ONCE // max(1, count * self._length))
+            rows = self._expand(name, start, min(start + batches * count, len(self._table)))
+        if len(rows) == count:
+            return rows
+        self._ahead[name] = stop, rows[count:]
+        return rows[:count]
+
+    def _expand(self, name: str, start: int, stop: int) -> np.ndarray:
         length, shift = self._length, self._shift
         if name == "input_ids":
             return self._rows(name)[start:stop, :length].astype(np.int64)
@@ -58,7 +73,7 @@ class PackedColumns:
 
     def arrow(self, start: int, stop: int) -> pa.RecordBatch:
         return pa.RecordBatch.from_arrays(
-            [as_array(self.convert(name, start, stop)) for name in self.names], self.names
+            [as_array(self._expand(name, start, stop)) for name in self.names], self.names
         )
 
     def _rows(self, name: str) -> np.ndarray:

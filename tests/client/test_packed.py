@@ -1,3 +1,5 @@
+import itertools
+
 import pyarrow as pa
 import pytest
 
@@ -41,3 +43,16 @@ def test_writing_to_a_column_changes_no_later_one():
     for name in columns.names:
         columns.convert(name, 0, 3)[:] = 0
     assert columns.arrow(0, 3).to_pydict() == SHIFTED
+
+
+@pytest.mark.parametrize(("shift", "expected"), [(0, PLAIN), (1, SHIFTED)])
+def test_batches_share_no_rows_in_whatever_order_they_are_converted(shift, expected):
+    runs = [(start, stop) for start in range(3) for stop in range(start + 1, 4)]
+    for asked in itertools.product(runs, repeat=3):
+        columns = PackedColumns(on_the_wire(shift))
+        for start, stop in asked:
+            for name, rows in expected.items():
+                values = columns.convert(name, start, stop)
+                assert values.tolist() == rows[start:stop]
+                assert values.flags.c_contiguous
+                values[:] = 77
