@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import itertools
 import logging
+import mmap
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import pyarrow as pa
 
@@ -143,9 +145,19 @@ class BlockCache:
                 if not keeps or (room > self.room if in_memory else on_disk):
                     self._drop(shelf, [key])
         self._since_sweep, self._swept_at = 0, time.monotonic()
-        if self.room < self.limit // 2 and self._swept_at - self._trimmed_at > _TRIM_SECONDS:
+        if self._swept_at - self._trimmed_at > _TRIM_SECONDS and self._is_near_budget():
             self._trimmed_at = self._swept_at
-            pa.default_memory_pool().release_unused()  # near the budget, the allocator may not keep what is free
+            pa.default_memory_pool().release_unused()
+
+    def _is_near_budget(self) -> bool:
+        """Until then the allocator may keep what is free, which spares the next blocks their page faults."""
+        if self.room >= self.limit // 2:
+            return False
+        try:
+            _, resident, shared, *_ = Path("/proc/self/statm").read_bytes().split()
+        except OSError:
+            return True
+        return (int(resident) - int(shared)) * mmap.PAGESIZE + self.lent > self.limit * 9 // 10
 
     def _drop(self, shelf: Shelf, keys: list[int]) -> None:
         self.used -= sum(shelf.blocks.pop(key).memory for key in keys)
