@@ -68,6 +68,8 @@ def _setting(run: Record) -> str:
     ]
     for side, versions in run["versions"].items():
         lines.append(f"{side}: " + ", ".join(f"{name} {version}" for name, version in versions.items()))
+    if run["stolen"] > 0.01:
+        lines.append(f"The machine's host took {run['stolen']:.0%} of the cores' working time for others")
     if not run["machine"]["quiet"]:
         lines.append("**Other programs were using the machine, so this run's timings are not to be trusted.**")
     return "\n".join(f"- {line}" for line in lines)

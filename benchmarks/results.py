@@ -11,6 +11,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import psutil
+
 from benchmarks.loaders import Conversion, Loader, Tuning
 from benchmarks.measuring import Measurement, Timing
 from benchmarks.processes import Failed
@@ -71,6 +73,13 @@ class Run:
     figures: dict[str, list[Figure]] = field(default_factory=dict)  # by scenario or target
     failures: dict[str, str] = field(default_factory=dict)  # by scenario or loader
     began: float = field(default_factory=time.monotonic)
+    times_before: Any = field(default_factory=psutil.cpu_times)
+
+    def stolen(self) -> float:
+        """The share of the time that the cores were wanted for, which a virtual machine's host gave to others."""
+        now, then = psutil.cpu_times(), self.times_before
+        user, system, steal = (getattr(now, name) - getattr(then, name) for name in ("user", "system", "steal"))
+        return steal and steal / (user + system + steal)
 
     def add(self, group: str, figure: Figure) -> None:
         self.figures.setdefault(group, []).append(figure)
@@ -81,6 +90,7 @@ class Run:
         record = {
             **self.about,
             "seconds": time.monotonic() - self.began,
+            "stolen": self.stolen(),
             "timing": asdict(self.timing),
             "rows": {key: row.record() for key, row in self.rows.items()},
             "figures": {group: [asdict(figure) for figure in figures] for group, figures in self.figures.items()},
