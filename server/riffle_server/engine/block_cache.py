@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 import mmap
 import threading
 import time
@@ -27,7 +28,6 @@ log = logging.getLogger(__name__)
 _BLOCK_OVERHEAD = 4 << 10  # bytes of Python and Arrow objects
 _SWEEP_BYTES = 32 << 20
 _JOINED_BYTES = 16 << 20  # the chunks of a block up to this size are joined
-_TRIM_SECONDS = 1
 _FULL_SECONDS = 5  # how long after a block found no room nothing is prefetched
 
 
@@ -145,19 +145,20 @@ class BlockCache:
                 if not keeps or (room > self.room if in_memory else on_disk):
                     self._drop(shelf, [key])
         self._since_sweep, self._swept_at = 0, time.monotonic()
-        if self._swept_at - self._trimmed_at > _TRIM_SECONDS and self._is_near_budget():
+        if self.room < self.limit // 2 and self._swept_at - self._trimmed_at > self._seconds_between_trims():
             self._trimmed_at = self._swept_at
             pa.default_memory_pool().release_unused()
 
-    def _is_near_budget(self) -> bool:
-        """Until then the allocator may keep what is free, which spares the next blocks their page faults."""
-        if self.room >= self.limit // 2:
-            return False
+    def _seconds_between_trims(self) -> float:
+        """Free memory that the allocator keeps spares the next blocks their page faults, if the budget has room."""
         try:
             _, resident, shared, *_ = Path("/proc/self/statm").read_bytes().split()
         except OSError:
-            return True
-        return (int(resident) - int(shared)) * mmap.PAGESIZE + self.lent > self.limit * 9 // 10
+            return 1
+        taken = (int(resident) - int(shared)) * mmap.PAGESIZE
+        if taken > self.limit * 4 // 3:  # all of --memory
+            return 0.05
+        return 1 if taken + self.lent > self.limit * 9 // 10 else math.inf
 
     def _drop(self, shelf: Shelf, keys: list[int]) -> None:
         self.used -= sum(shelf.blocks.pop(key).memory for key in keys)
