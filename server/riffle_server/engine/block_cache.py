@@ -34,8 +34,8 @@ _FULL_SECONDS = 5  # how long after a block found no room nothing is prefetched
 class BlockCache:
     """Threads may share it."""
 
-    def __init__(self, limit: int, disk: Cache) -> None:
-        self.limit, self.disk = limit, disk
+    def __init__(self, limit: int, disk: Cache, process_limit: int) -> None:
+        self.limit, self.disk, self._process_limit = limit, disk, process_limit
         self._lock = threading.Lock()
         self.used = 0  # bytes of memory
         self.lent = 0  # to large batches on their way, beyond the budget for those
@@ -156,7 +156,7 @@ class BlockCache:
         except OSError:
             return 1
         taken = (int(resident) - int(shared)) * mmap.PAGESIZE
-        if taken > self.limit * 4 // 3:  # all of --memory
+        if taken > self._process_limit:
             return 0.05
         return 1 if taken + self.lent > self.limit * 9 // 10 else math.inf
 

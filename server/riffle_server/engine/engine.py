@@ -47,7 +47,7 @@ class Engine:
     def __init__(self, memory: int, disk: Cache, reread: bool = False) -> None:
         """With `reread`, no decoded block serves two passes."""
         self.budget = Budget(memory)
-        self.cache = BlockCache(self.budget.blocks, disk)
+        self.cache = BlockCache(self.budget.blocks, disk, memory)
         self.loader = Loader(self.cache, self.budget.decoding)
         self.gatherers = ThreadPoolExecutor(min(max(2, CORES), 16), "gather")
         self._reread = reread
