@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from riffle._private import Lease
+from riffle._local.private import Lease
 from tests.support.servers import ServerProcess
 
 # Set before anything imports botocore, and inherited by every process that a test starts.

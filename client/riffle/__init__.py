@@ -2,11 +2,11 @@
 
 from importlib import import_module as _import_module
 
-from riffle._batch import Batch
-from riffle._dataset import Dataset
-from riffle._errors import AccessDenied, CheckpointError, DataError, RecipeError, RiffleError, Unavailable
-from riffle._server import Server
-from riffle._stream import Stream
+from riffle._batch.batch import Batch
+from riffle._stream.dataset import Dataset
+from riffle._stream.stream import Stream
+from riffle._transport.server import Server
+from riffle._wire.errors import AccessDenied, CheckpointError, DataError, RecipeError, RiffleError, Unavailable
 
 __all__ = [
     "AccessDenied",

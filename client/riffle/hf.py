@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from riffle._extras import extra
+from riffle._adapters.extras import extra
 
 with extra("riffle.hf", "hf"):
     import torch  # noqa: F401  (or its absence would be blamed on the wrong extra)
 
-    from riffle._accelerate import prepare
+    from riffle._adapters.accelerate import prepare
 
 if TYPE_CHECKING:
-    from riffle._trainer import Trainer
+    from riffle._adapters.trainer import Trainer
 
 __all__ = ["Trainer", "prepare"]
 
@@ -22,5 +22,5 @@ def __getattr__(name: str) -> Any:
     if name != "Trainer":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with extra("riffle.hf", "hf"):
-        from riffle._trainer import Trainer
+        from riffle._adapters.trainer import Trainer
     return Trainer

@@ -6,18 +6,18 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from riffle._extras import extra
+from riffle._adapters.extras import extra
 
 with extra("riffle.lightning", "lightning"):
     import torch
     from lightning.pytorch import LightningDataModule
 
-from riffle._batch import Batch
-from riffle._errors import CheckpointError, RecipeError, RiffleError
-from riffle._feed import Feed
-from riffle._recipe import RecipeArgument
-from riffle._stream import Stream
-from riffle._workers import Transform
+from riffle._adapters.feed import Feed
+from riffle._adapters.workers import Transform
+from riffle._batch.batch import Batch
+from riffle._stream.stream import Stream
+from riffle._wire.errors import CheckpointError, RecipeError, RiffleError
+from riffle._wire.recipe import RecipeArgument
 from riffle.torch import DataLoader
 
 __all__ = ["DataModule"]

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from riffle._extras import extra
+from riffle._adapters.extras import extra
 
 with extra("riffle.torch", "torch"):
     import torch
     import torch.utils.data
 
-from riffle import _callers
-from riffle._errors import RecipeError, RiffleError
-from riffle._iterable import IterableDataset, raising
-from riffle._stream import Stream
-from riffle._tensors import pinned
-from riffle._workers import Extent, Transform, Workers
+from riffle._adapters.iterable import IterableDataset, raising
+from riffle._adapters.workers import Extent, Transform, Workers
+from riffle._batch.tensors import pinned
+from riffle._stream import callers as _callers
+from riffle._stream.stream import Stream
+from riffle._wire.errors import RecipeError, RiffleError
 
 __all__ = ["DataLoader", "IterableDataset"]
 

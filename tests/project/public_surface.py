@@ -6,7 +6,7 @@ from pathlib import Path
 
 from google.protobuf import descriptor_pb2
 
-from riffle._source_info import SourceInfo
+from riffle._stream.source_info import SourceInfo
 from riffle.v1 import checkpoint_pb2, riffle_pb2
 from riffle_server.formats.contract import check_format
 from riffle_server.formats.registry import BUILT_IN, format_class

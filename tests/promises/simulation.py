@@ -5,16 +5,16 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from riffle import _checkpoint
+from riffle._wire import checkpoint as _checkpoint
 from riffle_server.catalog.catalog import Found
-from riffle_server.engine.contents import Contents
-from riffle_server.engine.course import Geometry
-from riffle_server.engine.navigator import Navigator
-from riffle_server.engine.saved import read_checkpoint
-from riffle_server.engine.spans import Seat, SpanCutter
+from riffle_server.delivery.spans import ConsumerId, SpanCutter
 from riffle_server.order.constants import BLOCK_BYTES
 from riffle_server.order.window import ROW_BITS, ROW_MASK
 from riffle_server.recipe.parse import parse_recipe
+from riffle_server.run.run_order import Geometry
+from riffle_server.run.saved import read_checkpoint
+from riffle_server.run.scanned_recipe import ScannedRecipe
+from riffle_server.run.seeker import Seeker
 from tests.promises import reference
 from tests.promises.checkers import Loop, Received, Sample
 from tests.promises.shapes import Job
@@ -35,10 +35,10 @@ def random_sources(rng, count=None):
     return pairs
 
 
-def navigator(recipe, evaluation=False):
+def seeker(recipe, evaluation=False):
     parsed = parse_recipe(recipe, "/", "mix")
     snapshots = tuple(_snapshot(each.paths[None][0]) for each in parsed.sources)
-    return Navigator(Contents(parsed, "train", Found(parsed.sources, snapshots, ()), evaluation))
+    return Seeker(ScannedRecipe(parsed, "train", Found(parsed.sources, snapshots, ()), evaluation))
 
 
 def _snapshot(path):
@@ -63,49 +63,49 @@ def geometry(job):
     )
 
 
-def place(navigator, job=None, checkpoint=None):
+def place(seeker, job=None, checkpoint=None):
     if checkpoint is None:
-        return navigator.start(geometry(job or Job()))
-    return navigator.resume(geometry(job or Job()), read_checkpoint(_checkpoint.decode(checkpoint)))
+        return seeker.start(geometry(job or Job()))
+    return seeker.resume(geometry(job or Job()), read_checkpoint(_checkpoint.decode(checkpoint)))
 
 
-def checkpoint_of(standing):
-    return _checkpoint.encode(standing.course.checkpoint(standing.mark, standing.anchor))
+def checkpoint_of(stream_state):
+    return _checkpoint.encode(stream_state.run_order.checkpoint(stream_state.mark, stream_state.anchor))
 
 
-def run(standing, job, steps, span_steps=4, ranks=None):
+def run(stream_state, job, steps, span_steps=4, ranks=None):
     """For each rank, a loop with the next `steps` batches of all its workers."""
     loops = [Loop(rank, job.world_size) for rank in ranks or range(job.world_size)]
     for loop in loops:
         for worker in range(job.workers):
-            seat = Seat(loop.rank, job.world_size, worker, job.workers, job.last == "pad")
-            loop.batches += _consume(standing, seat, standing.mark.step + steps, span_steps)
+            consumer_id = ConsumerId(loop.rank, job.world_size, worker, job.workers, job.last == "pad")
+            loop.batches += _consume(stream_state, consumer_id, stream_state.mark.step + steps, span_steps)
         loop.batches.sort(key=lambda batch: batch.step)
     return loops
 
 
-def _consume(standing, seat, end, span_steps):
-    course = standing.course
-    cutter = SpanCutter(course, standing.mark, seat, seat.worker, span_steps)
+def _consume(stream_state, consumer_id, end, span_steps):
+    run_order = stream_state.run_order
+    cutter = SpanCutter(run_order, stream_state.mark, consumer_id, consumer_id.worker, span_steps)
     while cutter.mark.step < end:
         span = cutter.next()
-        template = course.checkpoint(span.after, standing.anchor)
-        tables = [iter(_named(course, samples)) for samples in span.tables]
+        template = run_order.checkpoint(span.after, stream_state.anchor)
+        tables = [iter(_named(run_order, samples)) for samples in span.tables]
         for number, (position, own, rows, after) in enumerate(zip(*(c.tolist() for c in span.steps[:4]), strict=True)):
-            step = span.before.step + number * seat.workers
+            step = span.before.step + number * consumer_id.workers
             table = tables[span.steps.tables[number] if len(span.steps.tables) else 0]
             got = [Sample(position + row if row < own else after - 1, *next(table)) for row in range(rows)]
             message = template if span.ends_epoch else _checkpoint.at_step(template, step + 1, after)
             if step < end:
                 yield Received(step, span.before.epoch, got[:own], got[own:], _checkpoint.encode(message))
-        if span.ends_epoch and course.contents.evaluation:
+        if span.ends_epoch and run_order.scanned_recipe.evaluation:
             return
 
 
-def _named(course, samples):
-    contents = course.contents
+def _named(run_order, samples):
+    scanned_recipe = run_order.scanned_recipe
     for member, address in zip(samples.sources.tolist(), samples.addresses.tolist(), strict=True):
-        number, block = contents.locate(address >> ROW_BITS)
-        assert number == course.source_numbers[member]
-        blocks = contents.snapshots[number].block_samples.tolist()
-        yield contents.sources[number].name, sum(blocks[:block]) + (address & ROW_MASK)
+        number, block = scanned_recipe.locate(address >> ROW_BITS)
+        assert number == run_order.source_numbers[member]
+        blocks = scanned_recipe.snapshots[number].block_samples.tolist()
+        yield scanned_recipe.sources[number].name, sum(blocks[:block]) + (address & ROW_MASK)

@@ -106,15 +106,20 @@ Commits.add, _writes = _add, []
 @pytest.mark.parametrize(
     ("module", "bug", "kind", "verdict"),
     [
-        ("client/riffle/_connection.py", SKIPS_A_STEP_AFTER_A_LOSS, "cut_connection", "Exact resume is broken"),
         (
-            "server/riffle_server/storage/s3_route.py",
+            "client/riffle/_transport/connection.py",
+            SKIPS_A_STEP_AFTER_A_LOSS,
+            "cut_connection",
+            "Exact resume is broken",
+        ),
+        (
+            "server/riffle_server/storage/backends/s3_route.py",
             FILLS_UP_A_SHORT_BODY,
             "s3_short_body",
             "One order is broken",
         ),
         (
-            "server/riffle_server/service/commits.py",
+            "server/riffle_server/service/jobs/commits.py",
             ANSWERS_BEFORE_IT_WRITES,
             "kill_in_commit",
             "Durable commits is broken",

@@ -11,7 +11,7 @@ import trustme
 
 import riffle
 import riffle.ray
-from riffle._discovery import endpoints
+from riffle._transport.discovery import endpoints
 from tests.deploy.isolation import ROOT, isolated, run, wait_for
 from tests.ray.cluster import ray_cluster
 from tests.support.servers import RIFFLE, run_riffle, write_recipe

@@ -6,12 +6,12 @@ import tokenizers
 
 import riffle
 from riffle_server.catalog.catalog import Catalog
-from riffle_server.catalog.ray_runner import ray_runner
-from riffle_server.catalog.tasks import Progress
-from riffle_server.service.recipes import recipe_at
-from riffle_server.storage.cache import Cache
-from riffle_server.storage.store import Store
-from riffle_server.storage.store_cache import StoreCache
+from riffle_server.catalog.runners.ray import ray_runner
+from riffle_server.catalog.runners.tasks import Progress
+from riffle_server.service.access.recipes import recipe_at
+from riffle_server.storage.cache.cache import Cache
+from riffle_server.storage.cache.store_cache import StoreCache
+from riffle_server.storage.state.store import Store
 from tests.deploy.isolation import isolated, run
 from tests.ray.cluster import ray_cluster
 from tests.support.servers import RIFFLE, run_riffle, write_recipe

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from riffle_server.formats import Shard
 from riffle_server.storage.access import Storage
-from riffle_server.storage.ranged import RangedFile
+from riffle_server.storage.backends.ranged import RangedFile
 
 
 class WatchedFile(RangedFile):

@@ -44,5 +44,5 @@ def damage(content, random):
 def use_small_blocks(monkeypatch, size):
     """Makes small files have many pieces, and hands them over a few bytes at a time."""
     for module in ("text_file", "csv_records", "json_array"):
-        monkeypatch.setattr(f"riffle_server.formats.{module}.BLOCK_BYTES", size)
+        monkeypatch.setattr(f"riffle_server.formats.text.{module}.BLOCK_BYTES", size)
     monkeypatch.setattr("riffle_server.formats.compression.CHUNK_BYTES", 7)

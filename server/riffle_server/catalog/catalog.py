@@ -10,18 +10,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from riffle import CheckpointError, DataError, RecipeError
-from riffle_server.catalog import records
-from riffle_server.catalog.listing import ListedShard, Listing, list_shards
-from riffle_server.catalog.scanner import Scanner, Selection
-from riffle_server.catalog.snapshot import Snapshot
-from riffle_server.catalog.tasks import Progress, Runner
+from riffle_server.catalog.index import records
+from riffle_server.catalog.index.scanner import Scanner, Selection
+from riffle_server.catalog.index.snapshot import Snapshot
+from riffle_server.catalog.listing.listing import ListedShard, Listing, list_shards
+from riffle_server.catalog.runners.tasks import Progress, Runner
 from riffle_server.recipe.sizes import format_size
 from riffle_server.recipe.splits import canonical_split
 from riffle_server.recipe.values import Recipe, Source
+from riffle_server.stages.tokenize import Tokenizer, load_tokenizer
 from riffle_server.storage.access import Storage
-from riffle_server.storage.cache import Cache
-from riffle_server.storage.store import DamagedRecord, Store
-from riffle_server.transforms.tokenize import Tokenizer, load_tokenizer
+from riffle_server.storage.cache.cache import Cache
+from riffle_server.storage.state.store import DamagedRecord, Store
 
 SNAPSHOTS = "snapshots"  # in the state store, by fingerprint in hex
 _SNAPSHOT_VERSION = 1

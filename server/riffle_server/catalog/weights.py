@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from riffle import RecipeError
-from riffle_server.catalog import records
 from riffle_server.catalog.catalog import Found
+from riffle_server.catalog.index import records
 from riffle_server.order.shares import integer_weights, normalised, temperature_rates, unimax_rates
 from riffle_server.order.timeline import Weighting
 from riffle_server.recipe.values import Group, Mix, Recipe, ScheduleEntry, Source

@@ -22,12 +22,12 @@ from riffle_server.cli.output import print_lines, printable, table
 from riffle_server.cli.reading import scan, seed_option, split_option
 from riffle_server.cli.rehearsal.corpus import RECIPE, write_corpus
 from riffle_server.cli.rehearsal.processes import Processes, Sample
-from riffle_server.engine.contents import Contents
-from riffle_server.engine.course import Geometry, Standing, shares_at
-from riffle_server.engine.engine import mean_sample_bytes
-from riffle_server.engine.navigator import Navigator
+from riffle_server.delivery.engine import mean_sample_bytes
 from riffle_server.recipe.parse import recipe_for_data
-from riffle_server.service.recipes import local_path, recipe_at
+from riffle_server.run.run_order import Geometry, StreamState, shares_at
+from riffle_server.run.scanned_recipe import ScannedRecipe
+from riffle_server.run.seeker import Seeker
+from riffle_server.service.access.recipes import local_path, recipe_at
 from riffle_server.service.state import Resources
 
 _LEAST_SAMPLES, _MOST_SAMPLES = 60, 20_000
@@ -72,24 +72,32 @@ def demo(recipe: str | None, split: str, seed: int | None, resources: Resources)
             recipe = str(write_corpus(folder / "corpus"))
             _say("We write a small corpus, and mix it with this recipe:", "", *_indented(RECIPE.splitlines()), "")
         parsed = recipe_at(recipe)
-        standing = Navigator(scan(resources.catalog(), parsed, split)).start(Geometry(), seed)
+        stream_state = Seeker(scan(resources.catalog(), parsed, split)).start(Geometry(), seed)
         served = local_path(recipe)
         if parsed == recipe_for_data(recipe):  # a server takes only recipe files
             served = folder / "data.yaml"
             served.write_text(json.dumps({"sources": [_absolute(recipe)]}, ensure_ascii=False), encoding="utf-8")
-        unbroken, interrupted = _rehearse(processes, served, resources, standing)
+        unbroken, interrupted = _rehearse(processes, served, resources, stream_state)
     differences = Differences.between(unbroken, interrupted)
-    _say("", *_indented(_shares(standing.course.contents, interrupted)), "", *_verdict(len(unbroken), differences), "")
+    _say(
+        "",
+        *_indented(_shares(stream_state.run_order.scanned_recipe, interrupted)),
+        "",
+        *_verdict(len(unbroken), differences),
+        "",
+    )
     sys.exit(int(any(differences)))
 
 
 def _rehearse(
-    processes: Processes, recipe: Path, resources: Resources, standing: Standing
+    processes: Processes, recipe: Path, resources: Resources, stream_state: StreamState
 ) -> tuple[list[Sample], list[Sample]]:
     """The samples of an unbroken run, and those of a run that is killed and resumed."""
-    course, total = standing.course, _samples_to_take(standing)
+    run_order, total = stream_state.run_order, _samples_to_take(stream_state)
     first_size, second_size = min(32, total // 40), min(50, total // 30)
-    train = partial(processes.train, recipe=recipe.name, split=course.contents.split, seed=course.rules.seed)
+    train = partial(
+        processes.train, recipe=recipe.name, split=run_order.scanned_recipe.split, seed=run_order.rules.seed
+    )
 
     server = processes.serve(recipe, resources)
     _step(1, "Serve", f"a server listens on {server}")
@@ -107,23 +115,25 @@ def _rehearse(
     return unbroken.samples[:total], (before.samples + after.samples)[:total]
 
 
-def _samples_to_take(standing: Standing) -> int:
+def _samples_to_take(stream_state: StreamState) -> int:
     """One epoch, unless that is too much to wait for or too little to cut."""
-    course, mark = standing.course, standing.mark
-    size = mean_sample_bytes(course, mark) * (_PACKED_GROWTH if course.contents.recipe.pack else 1)
-    return max(_LEAST_SAMPLES, min(course.steps.left(mark), _MOST_SAMPLES, _MOST_BYTES // size))
+    run_order, mark = stream_state.run_order, stream_state.mark
+    size = mean_sample_bytes(run_order, mark) * (_PACKED_GROWTH if run_order.scanned_recipe.recipe.pack else 1)
+    return max(_LEAST_SAMPLES, min(run_order.steps.left(mark), _MOST_SAMPLES, _MOST_BYTES // size))
 
 
-def _shares(contents: Contents, samples: Sequence[Sample]) -> list[str]:
+def _shares(scanned_recipe: ScannedRecipe, samples: Sequence[Sample]) -> list[str]:
     counts = Counter(source for source, _ in samples)
-    names = [source.name for source in contents.sources]
-    sizes = [counts[name] * contents.sample_size(number) for number, name in enumerate(names)]
+    names = [source.name for source in scanned_recipe.sources]
+    sizes = [counts[name] * scanned_recipe.sample_size(number) for number, name in enumerate(names)]
     total = sum(sizes)
     rows = [
         (name, f"{float(asked):.1%}", f"{size / total:.1%}", f"{counts[name]:,}", "#" * round(40 * size / total))
-        for name, asked, size in zip(names, shares_at(contents, 0)[-1][1].asked, sizes, strict=True)
+        for name, asked, size in zip(names, shares_at(scanned_recipe, 0)[-1][1].asked, sizes, strict=True)
     ]
-    asked_heading = "asked at first" if contents.schedule or contents.recipe.epoch == "each_once" else "asked"
+    asked_heading = (
+        "asked at first" if scanned_recipe.schedule or scanned_recipe.recipe.epoch == "each_once" else "asked"
+    )
     lines = table([("source", asked_heading, "delivered", "samples", ""), *rows[:_SOURCES_SHOWN]], "<>>><")
     return lines + [f"and {len(rows) - _SOURCES_SHOWN:,} more"] * (len(rows) > _SOURCES_SHOWN)
 

@@ -14,16 +14,17 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from riffle import CheckpointError, RecipeError, _checkpoint
+from riffle import CheckpointError, RecipeError
+from riffle._wire import checkpoint as _checkpoint
 from riffle_server.cli.options import with_resources
 from riffle_server.cli.output import json_line, print_lines, print_notes, table
 from riffle_server.cli.reading import scan, seed_option, split_option
-from riffle_server.engine.contents import Contents
-from riffle_server.engine.history import History, Visit
-from riffle_server.engine.origins import Origin, Origins, Row
-from riffle_server.engine.saved import Saved, pins_for, read_checkpoint
+from riffle_server.inspect.history import History, Visit
+from riffle_server.inspect.origins import Origin, Origins, Row
 from riffle_server.order.steps import OutOfReach
-from riffle_server.service.recipes import recipe_at
+from riffle_server.run.saved import Saved, pins_for, read_checkpoint
+from riffle_server.run.scanned_recipe import ScannedRecipe
+from riffle_server.service.access.recipes import recipe_at
 from riffle_server.service.state import Resources
 from riffle_server.storage.secrets import redact
 
@@ -81,22 +82,22 @@ def explain(
         raise click.UsageError("--steps needs --checkpoint, which says how large the run's steps are.")
     saved = None if checkpoint is None else _saved(checkpoint)
     try:
-        contents = _contents(recipe, split, saved, resources)
-        history = History(contents, saved, seed)
+        scanned_recipe = _scanned_recipe(recipe, split, saved, resources)
+        history = History(scanned_recipe, saved, seed)
     except CheckpointError as error:
         advice = (
             "\nTo explain a run, give its recipe as it was when the checkpoint was made: no change is accepted here."
         )
         raise CheckpointError(f"{error}{advice * ('accept_changes' in str(error))}") from None
-    origins = Origins(contents, history.seed)
+    origins = Origins(scanned_recipe, history.seed)
     try:
         if row:
-            findings = _where_seen(contents, history, origins, *row)
+            findings = _where_seen(scanned_recipe, history, origins, *row)
         else:
             wanted = steps or positions or range(0)
             visits = (history.at_steps if steps else history.at_positions)(wanted.start, wanted.stop)
             findings = ((visit, each) for visit in visits for each in origins.of(visit.address, visit.pass_number))
-        records = _records(contents, findings, saved is not None)
+        records = _records(scanned_recipe, findings, saved is not None)
         while some := list(islice(records, _LINES_AT_ONCE)):
             print_lines(map(json_line, some) if as_json else _as_table(some))
     except OutOfReach as error:
@@ -118,7 +119,7 @@ def _saved(text: str) -> Saved:
     return read_checkpoint(_checkpoint.decode(text))
 
 
-def _contents(path: str, split: str, saved: Saved | None, resources: Resources) -> Contents:
+def _scanned_recipe(path: str, split: str, saved: Saved | None, resources: Resources) -> ScannedRecipe:
     recipe = recipe_at(path)
     if saved is None:
         return scan(resources.catalog(), recipe, split)
@@ -129,10 +130,12 @@ def _contents(path: str, split: str, saved: Saved | None, resources: Resources) 
     return scan(resources.catalog(), recipe, split, evaluation, pins_for(recipe, split, evaluation, saved))
 
 
-def _where_seen(contents: Contents, history: History, origins: Origins, shard: str, number: int) -> Iterator[Finding]:
+def _where_seen(
+    scanned_recipe: ScannedRecipe, history: History, origins: Origins, shard: str, number: int
+) -> Iterator[Finding]:
     if history.first_position:
         print_notes([f"The checkpoint describes only positions from {history.first_position:,} on."])
-    for row in _rows_named(contents, shard, number):
+    for row in _rows_named(scanned_recipe, shard, number):
         why = "`where` or `splits` leaves it out"
         if places := origins.places(row):
             why = "it is not drawn in the part of the run that was searched"
@@ -140,14 +143,16 @@ def _where_seen(contents: Contents, history: History, origins: Origins, shard: s
                 why = ""
                 yield from ((visit, each) for each in origins.of(visit.address, visit.pass_number) if each.row == row)
         if why:
-            print_notes([f'Row {number:,} of {shard} is not seen in "{contents.sources[row.source].name}": {why}.'])
+            print_notes(
+                [f'Row {number:,} of {shard} is not seen in "{scanned_recipe.sources[row.source].name}": {why}.']
+            )
 
 
-def _rows_named(contents: Contents, name: str, number: int) -> list[Row]:
+def _rows_named(scanned_recipe: ScannedRecipe, name: str, number: int) -> list[Row]:
     """In the shard with that path, or else in all whose paths end with `name`."""
     shards = [
         (Row(source, index, number), each.shard.listed.file.path, each.shard.rows)
-        for source, snapshot in enumerate(contents.snapshots)
+        for source, snapshot in enumerate(scanned_recipe.snapshots)
         for index, each in enumerate(snapshot.reader.shards)
     ]
     spellings = name, f"{name.removesuffix('.bin')}.idx"  # a Megatron pair is listed under its index
@@ -156,21 +161,25 @@ def _rows_named(contents: Contents, name: str, number: int) -> list[Row]:
     named = [each for each in shards if each[1] in whole] or [each for each in shards if each[1].endswith(ends)]
     if not named:
         raise RecipeError(
-            f'split "{contents.split}" has no shard {name!r}. Give a name or path such as {shards[0][1]}.'
+            f'split "{scanned_recipe.split}" has no shard {name!r}. Give a name or path such as {shards[0][1]}.'
         )
     if number >= (rows := max(rows for _, _, rows in named)):
         raise RecipeError(f"{name} has {rows:,} rows, counted from 0, so there is no row {number:,}.")
     return [row for row, _, rows in named if number < rows]
 
 
-def _records(contents: Contents, findings: Iterator[Finding], with_steps: bool) -> Iterator[dict[str, Any]]:
+def _records(scanned_recipe: ScannedRecipe, findings: Iterator[Finding], with_steps: bool) -> Iterator[dict[str, Any]]:
     @cache
     def path(source: int, shard: int) -> str:
-        return redact(contents.snapshots[source].reader.shards[shard].shard.listed.file.path)
+        return redact(scanned_recipe.snapshots[source].reader.shards[shard].shard.listed.file.path)
 
     for visit, (row, tokens, offset, eos) in findings:
         record: dict[str, Any] = {"step": visit.step} if with_steps else {}
-        record |= {"position": visit.position, "source": contents.sources[row.source].name, "pass": visit.pass_number}
+        record |= {
+            "position": visit.position,
+            "source": scanned_recipe.sources[row.source].name,
+            "pass": visit.pass_number,
+        }
         record |= {"shard": path(row.source, row.shard), "row": row.number}
         record |= {"tokens": tokens} if tokens else {}
         yield record if offset is None else record | {"offset": offset, "eos": eos}

@@ -9,16 +9,16 @@ from typing import NamedTuple
 import click
 
 from riffle_server.catalog.catalog import Catalog
-from riffle_server.catalog.ray_runner import ray_runner
+from riffle_server.catalog.runners.ray import ray_runner
 from riffle_server.cli.options import with_resources
 from riffle_server.cli.output import json_line, print_lines, print_notes, table
 from riffle_server.cli.reading import find_with_bar
 from riffle_server.recipe.values import Recipe
-from riffle_server.service.recipes import recipe_at
+from riffle_server.service.access.recipes import recipe_at
 from riffle_server.service.state import Resources
 from riffle_server.storage.access import remote_protocol
-from riffle_server.storage.store import Store
-from riffle_server.storage.store_cache import StoreCache
+from riffle_server.storage.cache.store_cache import StoreCache
+from riffle_server.storage.state.store import Store
 
 
 class _Indexed(NamedTuple):

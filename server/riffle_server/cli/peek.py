@@ -10,18 +10,18 @@ from typing import Any
 import click
 import pyarrow as pa
 
-from riffle._span import Table as ReceivedTable
+from riffle._batch.span import Table as ReceivedTable
 from riffle_server.cli.options import with_resources
 from riffle_server.cli.output import json_line, print_lines
 from riffle_server.cli.plain import for_json, plain_rows
 from riffle_server.cli.reading import scan, seed_option, split_option
-from riffle_server.engine.course import Geometry, Standing
-from riffle_server.engine.engine import Engine, mean_sample_bytes
-from riffle_server.engine.feed import Feed, Table
-from riffle_server.engine.navigator import Navigator
-from riffle_server.engine.payload import PayloadReader
-from riffle_server.engine.spans import Seat, Span
-from riffle_server.service.recipes import recipe_at
+from riffle_server.delivery.engine import Engine, mean_sample_bytes
+from riffle_server.delivery.payload import PayloadReader
+from riffle_server.delivery.producer import SpanProducer, Table
+from riffle_server.delivery.spans import ConsumerId, Span
+from riffle_server.run.run_order import Geometry, StreamState
+from riffle_server.run.seeker import Seeker
+from riffle_server.service.access.recipes import recipe_at
 from riffle_server.service.state import Resources
 
 _SPAN_BYTES = 1 << 20
@@ -46,22 +46,24 @@ def peek(
     parsed, catalog = recipe_at(recipe), resources.catalog()
     if everything and parsed.epoch == "endless":
         parsed = replace(parsed, epoch="each_once")
-    standing = Navigator(scan(catalog, parsed, split, in_order)).start(Geometry(), seed)
-    asyncio.run(_print_samples(Engine(resources.memory, catalog.cache), standing, math.inf if everything else count))
+    stream_state = Seeker(scan(catalog, parsed, split, in_order)).start(Geometry(), seed)
+    asyncio.run(
+        _print_samples(Engine(resources.memory, catalog.cache), stream_state, math.inf if everything else count)
+    )
 
 
-async def _print_samples(engine: Engine, standing: Standing, left: float) -> None:
-    course, mark = standing.course, standing.mark
-    feed = Feed(engine, course, mark, Seat(), _as_received)
-    feed.start(0, int(max(1, min(left, _SPAN_BYTES // mean_sample_bytes(course, mark)))), prefetch=False)
+async def _print_samples(engine: Engine, stream_state: StreamState, left: float) -> None:
+    run_order, mark = stream_state.run_order, stream_state.mark
+    producer = SpanProducer(engine, run_order, mark, ConsumerId(), _as_received)
+    producer.start(0, int(max(1, min(left, _SPAN_BYTES // mean_sample_bytes(run_order, mark)))), prefetch=False)
     try:
         while left > 0:
-            samples, ends_epoch = await feed.next()
+            samples, ends_epoch = await producer.next()
             rows = plain_rows(samples.slice(0, int(min(left, len(samples)))))
             print_lines(map(_line, rows))
             left = 0 if ends_epoch else left - len(rows)
     finally:
-        feed.close()
+        producer.close()
 
 
 def _as_received(span: Span, tables: list[Table]) -> tuple[pa.RecordBatch, bool]:

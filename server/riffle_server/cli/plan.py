@@ -13,11 +13,11 @@ from riffle import RecipeError
 from riffle_server.cli.options import with_resources
 from riffle_server.cli.output import json_line, print_lines, print_notes, printable, table
 from riffle_server.cli.reading import scan, seed_option, split_option
-from riffle_server.engine.engine import Engine, window_bytes
-from riffle_server.engine.forecast import Forecast, SourceForecast, Window
+from riffle_server.delivery.engine import Engine, window_bytes
+from riffle_server.inspect.forecast import Forecast, SourceForecast, Window
 from riffle_server.order.constants import MIN_DEFAULT_WINDOW
 from riffle_server.recipe.sizes import format_size
-from riffle_server.service.recipes import recipe_at
+from riffle_server.service.access.recipes import recipe_at
 from riffle_server.service.state import Resources
 
 _MANY_PASSES = 4  # beyond about this many, a repeated sample teaches a model much less than a new one
@@ -80,23 +80,25 @@ def plan(
     catalog = resources.catalog()
     forecast = Forecast(scan(catalog, recipe_at(recipe), split), seed)
     result = _plan(forecast, Engine(resources.memory, catalog.cache), samples, batch_size)
-    print_lines([json_line(asdict(result))] if as_json else _report(result, forecast.contents.recipe.name, resources))
+    print_lines(
+        [json_line(asdict(result))] if as_json else _report(result, forecast.scanned_recipe.recipe.name, resources)
+    )
     print_notes(f"Warning: {warning}" for warning in result.warnings)
     if plot:
         picture.draw(forecast, result.samples)
 
 
 def _plan(forecast: Forecast, engine: Engine, samples: int | None, batch_size: int | None) -> Plan:
-    contents = forecast.contents
-    budget = samples or forecast.epoch_samples or int(contents.sizes.sum())
+    scanned_recipe = forecast.scanned_recipe
+    budget = samples or forecast.epoch_samples or int(scanned_recipe.sizes.sum())
     sources = forecast.sources(budget)
     return Plan(
         sources,
         budget,
         batch_size and -(-budget // batch_size),
         forecast.epoch_samples,
-        contents.weigher.by,
-        window_bytes(forecast.course),
+        scanned_recipe.weigher.by,
+        window_bytes(forecast.run_order),
         [*_about_sources(sources, budget, batch_size or 0), *_about_serving(forecast, engine)],
     )
 
@@ -123,14 +125,14 @@ def _is_weak(window: Window, samples_in_step: float) -> bool:
 
 def _about_serving(forecast: Forecast, engine: Engine) -> Iterator[str]:
     try:
-        engine.check_fit(forecast.course)
+        engine.check_fit(forecast.run_order)
     except RecipeError as error:
         yield f"this recipe will not fit. {error}"
     else:
-        if window_bytes(forecast.course) > engine.budget.blocks:
+        if window_bytes(forecast.run_order) > engine.budget.blocks:
             yield "the shuffle windows do not fit in memory, so blocks go to disk, which is slower. Raise --memory."
     try:
-        forecast.contents.columns(single_source=False)
+        forecast.scanned_recipe.columns(single_source=False)
     except RecipeError as error:
         yield str(error)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from riffle import RiffleError
 from riffle_server.cli.output import printable
-from riffle_server.engine.forecast import Floats, Forecast
+from riffle_server.inspect.forecast import Floats, Forecast
 
 try:
     from matplotlib.axes import Axes
@@ -35,23 +35,23 @@ class Picture:
             raise click.BadParameter("end the name with .png, .svg or .pdf.", param_hint="--plot")
 
     def draw(self, forecast: Forecast, budget: int) -> None:
-        contents, positions = forecast.contents, _positions(forecast, budget)
+        scanned_recipe, positions = forecast.scanned_recipe, _positions(forecast, budget)
         drawn = forecast.drawn(positions)
         taken = np.diff(drawn, axis=0) * forecast.sample_sizes
-        passes = drawn / np.maximum(contents.sizes, 1)
+        passes = drawn / np.maximum(scanned_recipe.sizes, 1)
         named = _worth_naming(taken.sum(axis=0), passes[-1])
-        others = sorted(set(range(len(contents.sources))) - set(named))
+        others = sorted(set(range(len(scanned_recipe.sources))) - set(named))
         colours = dict(zip(named, _COLOURS, strict=False)) | dict.fromkeys(others, _GREY)
 
         above, below = self._figure.subplots(2, sharex=True)
         _draw_shares(above, positions, taken / taken.sum(axis=1, keepdims=True), colours)
         _draw_passes(below, positions, passes, colours)
-        above.set_title(f"{_short(contents.recipe.name)}: {budget:,} samples", loc="left", parse_math=False)
-        above.set_ylabel(f"share of {contents.weigher.by}")
+        above.set_title(f"{_short(scanned_recipe.recipe.name)}: {budget:,} samples", loc="left", parse_math=False)
+        above.set_ylabel(f"share of {scanned_recipe.weigher.by}")
         below.set(xlabel="samples into the run", xlim=(0, budget))
         below.xaxis.set_major_formatter(EngFormatter(sep=""))
 
-        labels = [_short(contents.sources[source].name) for source in named]
+        labels = [_short(scanned_recipe.sources[source].name) for source in named]
         labels += [f"{len(others):,} more"] * bool(others)
         patches = [Patch(color=colours[source]) for source in (*named, *others[:1])]
         legend = self._figure.legend(patches, ["."] * len(labels), loc="outside right upper", frameon=False)
@@ -70,9 +70,9 @@ class Picture:
 
 def _positions(forecast: Forecast, budget: int) -> list[int]:
     """Where to look. Counted shares are noisy over short stretches, so those get fewer, longer ones."""
-    counted = forecast.course.rules.epoch == "each_once"
+    counted = forecast.run_order.rules.epoch == "each_once"
     intervals = min(_INTERVALS, max(20, budget // 512)) if counted else _INTERVALS
-    changes = (at for at, _ in forecast.contents.schedule if at < budget)
+    changes = (at for at, _ in forecast.scanned_recipe.schedule if at < budget)
     return sorted({*(budget * part // intervals for part in range(intervals + 1)), *changes})
 
 

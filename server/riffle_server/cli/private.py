@@ -13,7 +13,7 @@ def main() -> None:
     import socket
     from pathlib import Path
 
-    from riffle_server.service.logs import set_up_logs
+    from riffle_server.service.monitoring.logs import set_up_logs
     from riffle_server.service.private import serve_privately
     from riffle_server.service.process import tune_process
 

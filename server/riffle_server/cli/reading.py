@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import click
 
-from riffle._progress import ScanBar
+from riffle._transport.progress import ScanBar
 from riffle.v1 import riffle_pb2 as pb
 from riffle_server.catalog.catalog import Catalog, Found, Pin
-from riffle_server.catalog.tasks import Progress
+from riffle_server.catalog.runners.tasks import Progress
 from riffle_server.cli.output import print_notes
-from riffle_server.engine.contents import Contents
 from riffle_server.recipe.values import Recipe
+from riffle_server.run.scanned_recipe import ScannedRecipe
 
 split_option = click.option("--split", default="train", show_default=True, help="The split to read.")
 seed_option = click.option(
@@ -23,11 +23,11 @@ seed_option = click.option(
 
 def scan(
     catalog: Catalog, recipe: Recipe, split: str, evaluation: bool = False, pins: Mapping[str, Pin] | None = None
-) -> Contents:
+) -> ScannedRecipe:
     """Shows progress while it lasts, and then the notes."""
-    contents = Contents(recipe, split, find_with_bar(catalog, recipe, split, evaluation, pins), evaluation)
-    print_notes(contents.notes)
-    return contents
+    scanned_recipe = ScannedRecipe(recipe, split, find_with_bar(catalog, recipe, split, evaluation, pins), evaluation)
+    print_notes(scanned_recipe.notes)
+    return scanned_recipe
 
 
 def find_with_bar(

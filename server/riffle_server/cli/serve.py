@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from riffle_server.cli.options import with_resources
-from riffle_server.service.logs import set_up_logs
+from riffle_server.service.monitoring.logs import set_up_logs
 from riffle_server.service.process import tune_process
 from riffle_server.service.shared import DEFAULT_ADDRESS, Addresses, Settings, run_server
 from riffle_server.service.state import MAX_CONSUMERS, Resources

@@ -11,13 +11,21 @@ from collections.abc import Iterator, Sequence
 import click
 
 from riffle import RecipeError, Server, Unavailable
-from riffle._channel import Lost, call_once
-from riffle._discovery import DEFAULT_PORT, endpoints
-from riffle._server import PRIVATE
+from riffle._transport.channel import Lost, call_once
+from riffle._transport.discovery import DEFAULT_PORT, endpoints
+from riffle._transport.server import PRIVATE
 from riffle.v1 import riffle_pb2 as pb
 from riffle_server.cli.output import table
-from riffle_server.service.logs import printable
-from riffle_server.service.report import Report, duration, loads_of, report_of, verdict_on, warnings_of, worst_ranks
+from riffle_server.service.monitoring.logs import printable
+from riffle_server.service.monitoring.report import (
+    Report,
+    duration,
+    loads_of,
+    report_of,
+    verdict_on,
+    warnings_of,
+    worst_ranks,
+)
 
 _DEADLINE_SECONDS, _WATCH_SECONDS = 15.0, 2.0
 _MOST_ROWS = 16

@@ -16,8 +16,8 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from riffle import RecipeError
-from riffle._columns import VALUES_PER_ROW as VALUES_PER_ROW
-from riffle._columns import VARIES as VARIES
+from riffle._wire.columns import VALUES_PER_ROW as VALUES_PER_ROW
+from riffle._wire.columns import VARIES as VARIES
 from riffle_server.storage.files import File
 
 

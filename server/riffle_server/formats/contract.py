@@ -15,12 +15,12 @@ import numpy as np
 import pyarrow as pa
 
 from riffle import AccessDenied, DataError, RiffleError, Unavailable
-from riffle._columns import dtype_of
+from riffle._wire.columns import dtype_of
 from riffle_server.formats.base import Format, Piece, Scan, Shard, TokenFormat
 from riffle_server.formats.schema import conform, join_schemas
 from riffle_server.storage.access import Storage
+from riffle_server.storage.backends.ranged import RangedFile
 from riffle_server.storage.files import File, FileChanged, FileInfo
-from riffle_server.storage.ranged import RangedFile
 
 MAX_DETAILS_BYTES = 1 << 20
 Row = Mapping[str, Any]

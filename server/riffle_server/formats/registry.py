@@ -23,21 +23,21 @@ def _or_compressed(*suffixes: str) -> tuple[str, ...]:
 
 
 BUILT_IN: Mapping[str, tuple[str, tuple[str, ...]]] = {
-    "parquet": ("parquet:Parquet", (".parquet", ".pq", ".parq")),
-    "jsonl": ("jsonl:JsonLines", _or_compressed(".jsonl", ".ndjson", ".jsonlines")),
-    "json": ("json_array:Json", _or_compressed(".json")),
-    "csv": ("csv:Csv", _or_compressed(".csv")),
-    "tsv": ("csv:Tsv", _or_compressed(".tsv")),
-    "text": ("text:Text", _or_compressed(".txt", ".text", ".md")),
-    "megatron": ("megatron:Megatron", (".idx",)),
-    "fast_llm": ("fast_llm:FastLlm", (".fast_llm_dataset",)),
-    "tokens": ("raw_tokens:RawTokens", (".bin", ".ds")),
-    "hdf5": ("hdf5:Hdf5", (".h5", ".hdf5", ".hdf", ".he5")),
-    "npy": ("npy:Npy", (".npy",)),
-    "npz": ("npy:Npz", (".npz",)),
-    "arrow": ("arrow:Arrow", (".arrow", ".feather", ".ipc", ".arrows")),
-    "webdataset": ("webdataset:WebDataset", (*_or_compressed(".tar"), ".tgz", ".tar.bz2", ".tar.xz")),
-    "mds": ("mds:Mds", (*_or_compressed(".mds"), ".mds.bz2", ".mds.br", ".mds.snappy")),
+    "parquet": ("tables.parquet:Parquet", (".parquet", ".pq", ".parq")),
+    "jsonl": ("text.jsonl:JsonLines", _or_compressed(".jsonl", ".ndjson", ".jsonlines")),
+    "json": ("text.json_array:Json", _or_compressed(".json")),
+    "csv": ("text.csv:Csv", _or_compressed(".csv")),
+    "tsv": ("text.csv:Tsv", _or_compressed(".tsv")),
+    "text": ("text.plain:Text", _or_compressed(".txt", ".text", ".md")),
+    "megatron": ("tokens.megatron:Megatron", (".idx",)),
+    "fast_llm": ("tokens.fast_llm:FastLlm", (".fast_llm_dataset",)),
+    "tokens": ("tokens.raw_tokens:RawTokens", (".bin", ".ds")),
+    "hdf5": ("arrays.hdf5:Hdf5", (".h5", ".hdf5", ".hdf", ".he5")),
+    "npy": ("arrays.npy:Npy", (".npy",)),
+    "npz": ("arrays.npy:Npz", (".npz",)),
+    "arrow": ("tables.arrow:Arrow", (".arrow", ".feather", ".ipc", ".arrows")),
+    "webdataset": ("archives.webdataset:WebDataset", (*_or_compressed(".tar"), ".tgz", ".tar.bz2", ".tar.xz")),
+    "mds": ("archives.mds:Mds", (*_or_compressed(".mds"), ".mds.bz2", ".mds.br", ".mds.snappy")),
 }
 _BY_SUFFIX = {suffix: name for name, (_, suffixes) in BUILT_IN.items() for suffix in suffixes}
 _SIGNATURES = (

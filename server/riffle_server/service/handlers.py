@@ -13,12 +13,12 @@ from google.protobuf.message import Message
 
 from riffle import RiffleError
 from riffle.v1 import riffle_pb2 as pb
-from riffle_server.service.access import Grant, UnknownCaller, bearer_secret
-from riffle_server.service.read_call import ReadCall
-from riffle_server.service.recipes import Located
+from riffle_server.service.access.grants import Grant, UnknownCaller, bearer_secret
+from riffle_server.service.access.recipes import Located
+from riffle_server.service.monitoring.status import server_status
+from riffle_server.service.read.call import ReadCall
 from riffle_server.service.requests import Stopping, check_name, parse, status_of
 from riffle_server.service.state import ServerState
-from riffle_server.service.status import server_status
 
 M = TypeVar("M", bound=Message)
 Context = grpc.aio.ServicerContext[Any, Any]

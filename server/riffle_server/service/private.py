@@ -14,7 +14,7 @@ import socket
 from pathlib import Path
 
 from riffle import RiffleError
-from riffle_server.service.recipes import ClientRecipes
+from riffle_server.service.access.recipes import ClientRecipes
 from riffle_server.service.server import serving
 from riffle_server.service.state import Resources, ServerState
 

@@ -8,7 +8,7 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from riffle import RecipeError, RiffleError
-from riffle._status import CODES
+from riffle._wire.status import CODES
 from riffle.v1 import riffle_pb2 as pb
 from riffle_server.storage.secrets import redact
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 import grpc
 
+from riffle_server.service.access.listening import Address, Tls
 from riffle_server.service.handlers import Handlers
-from riffle_server.service.listening import Address, Tls
-from riffle_server.service.pruning import prune
+from riffle_server.service.jobs.pruning import prune
 from riffle_server.service.requests import MAX_REQUEST_BYTES, Stopping
 from riffle_server.service.state import ServerState
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from riffle import RecipeError
-from riffle_server.service.access import Access
-from riffle_server.service.listening import Address, Tls
-from riffle_server.service.recipes import ServedRecipes
+from riffle_server.service.access.grants import Access
+from riffle_server.service.access.listening import Address, Tls
+from riffle_server.service.access.recipes import ServedRecipes
 from riffle_server.service.server import serving
 from riffle_server.service.standard_services import StandardServices
 from riffle_server.service.state import MAX_CONSUMERS, Resources, ServerState
@@ -92,7 +92,7 @@ async def _serve(settings: Settings, on_listening: Callable[[Addresses], object]
         if settings.health:
             health = await stack.enter_async_context(standard.serving_health(settings.health))
         if settings.metrics:
-            from riffle_server.service.web import serving_http
+            from riffle_server.service.monitoring.web import serving_http
 
             url = await stack.enter_async_context(serving_http(state, settings.metrics, settings.tls))
         address = await stack.enter_async_context(serving(state, settings.listen, settings.tls, standard))

@@ -10,8 +10,8 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
+from riffle_server.service.access.listening import Address
 from riffle_server.service.handlers import SERVICE, Context, Handlers
-from riffle_server.service.listening import Address
 
 
 class StandardServices:

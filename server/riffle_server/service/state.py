@@ -13,20 +13,20 @@ from typing import Any, Protocol
 
 from riffle import RecipeError, RiffleError
 from riffle_server.catalog.catalog import Catalog
-from riffle_server.catalog.tasks import Runner
-from riffle_server.engine.engine import Engine
+from riffle_server.catalog.runners.tasks import Runner
+from riffle_server.delivery.engine import Engine
 from riffle_server.recipe.sizes import format_size, parse_size
-from riffle_server.service.access import Access
-from riffle_server.service.commits import Commits
-from riffle_server.service.job_records import JobRecords
-from riffle_server.service.jobs import Jobs
-from riffle_server.service.opener import Opener
-from riffle_server.service.rates import Rates
-from riffle_server.service.recipes import Recipes, local_path
-from riffle_server.service.run_ahead import RunAhead
-from riffle_server.storage.cache import Cache
+from riffle_server.service.access.grants import Access
+from riffle_server.service.access.recipes import Recipes, local_path
+from riffle_server.service.jobs.commits import Commits
+from riffle_server.service.jobs.jobs import Jobs
+from riffle_server.service.jobs.opener import Opener
+from riffle_server.service.jobs.rates import Rates
+from riffle_server.service.jobs.records import JobRecords
+from riffle_server.service.read.run_ahead import RunAhead
+from riffle_server.storage.cache.cache import Cache
 from riffle_server.storage.counters import COUNTERS
-from riffle_server.storage.store import Store
+from riffle_server.storage.state.store import Store
 
 _MIN_MEMORY = 1 << 20
 MAX_CONSUMERS = 8192

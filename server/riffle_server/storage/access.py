@@ -8,9 +8,9 @@ from types import MappingProxyType
 from typing import Any, Protocol
 
 from riffle import RecipeError
+from riffle_server.storage.backends.local import Disk
+from riffle_server.storage.backends.remote import connect, origin
 from riffle_server.storage.files import File, FileInfo
-from riffle_server.storage.local import Disk
-from riffle_server.storage.remote import connect, origin
 from riffle_server.storage.secrets import redact_path, remember_options, remember_url
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://")

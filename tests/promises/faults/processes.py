@@ -8,7 +8,11 @@ import sys
 import threading
 
 _PRELOADED = ["riffle_server.cli.main", "riffle_server.cli.serve", "riffle_server.service.shared"]
-_PRELOADED += ["riffle_server.storage.s3", "riffle_server.formats.parquet", "riffle_server.formats.jsonl"]
+_PRELOADED += [
+    "riffle_server.storage.backends.s3",
+    "riffle_server.formats.tables.parquet",
+    "riffle_server.formats.text.jsonl",
+]
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.promises.faults.harness", *_PRELOADED])
 _lock = threading.Lock()  # multiprocessing loses an exit status if two threads ask for it at once

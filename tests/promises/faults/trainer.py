@@ -39,8 +39,8 @@ class Recorder:
 
 def open_stream(plan, rank, resume):
     server = riffle.Server(plan["servers"][rank], patience=PATIENCE)
-    seat = {"rank": rank, "world_size": plan["world_size"]}
-    return riffle.Stream("mix", plan["batch_size"], server=server, job="soak", resume=resume, **seat)
+    consumer_id = {"rank": rank, "world_size": plan["world_size"]}
+    return riffle.Stream("mix", plan["batch_size"], server=server, job="soak", resume=resume, **consumer_id)
 
 
 def in_turn(streams):

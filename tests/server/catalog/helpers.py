@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from riffle import RecipeError
-from riffle_server.catalog.listing import list_shards
+from riffle_server.catalog.listing.listing import list_shards
 from riffle_server.recipe.parse import parse_recipe
 from riffle_server.storage.access import Storage
 

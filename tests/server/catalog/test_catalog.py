@@ -10,11 +10,11 @@ import pytest
 from riffle import DataError, RecipeError
 from riffle_server.catalog.catalog import Catalog
 from riffle_server.recipe.parse import parse_recipe
-from riffle_server.storage.cache import Cache
+from riffle_server.stages.tokenize import Tokenizer
+from riffle_server.storage.backends.local import LocalFile
+from riffle_server.storage.cache.cache import Cache
 from riffle_server.storage.counters import COUNTERS
-from riffle_server.storage.local import LocalFile
-from riffle_server.storage.store import Store
-from riffle_server.transforms.tokenize import Tokenizer
+from riffle_server.storage.state.store import Store
 from tests.cases.streams import recipe_of, write, write_jsonl, write_parquet
 from tests.cases.test_tokenizing import text_of, write_tokenizer
 from tests.support.token_files import write_megatron, write_tntidx
@@ -149,7 +149,7 @@ def test_each_text_is_tokenized_once_whatever_else_changes(tmp_path, scan, texts
 
 
 def test_a_lost_part_of_a_large_piece_is_made_again(tmp_path, scan, monkeypatch):
-    monkeypatch.setattr("riffle_server.catalog.parts.PIECE_TOKENS", 10)
+    monkeypatch.setattr("riffle_server.catalog.index.parts.PIECE_TOKENS", 10)
     documents = [[n] * 4 for n in range(2, 20)]
     path = write(tmp_path / "a.txt", "\n".join(map(text_of, documents)))
     snapshot = scan(path, tokenize={"tokenizer": write_tokenizer(tmp_path / "_tokenizer.json")})

@@ -4,11 +4,11 @@ import pytest
 from click.testing import CliRunner
 
 import riffle
-from riffle_server.catalog.shards import ScanTask
+from riffle_server.catalog.index.shards import ScanTask
 from riffle_server.cli.index import index
-from riffle_server.service.recipes import recipe_at
+from riffle_server.service.access.recipes import recipe_at
 from riffle_server.service.state import Resources
-from riffle_server.storage.store import Store
+from riffle_server.storage.state.store import Store
 from tests.support.servers import write_recipe
 
 ROWS = {("web", "train"): (30, 20), ("web", "test"): (7,), ("code", "train"): (1200,)}
@@ -52,7 +52,9 @@ def test_a_server_with_the_store_reads_no_shard_even_if_this_machine_had_them_ca
     assert indexed(recipe, "--state", tmp_path / "state") == local
 
     monkeypatch.setattr(ScanTask, "run", lambda *_: pytest.fail("a shard was scanned"))
-    monkeypatch.setattr("riffle_server.catalog.parts.ShardParts.run", lambda *_: pytest.fail("a shard was counted"))
+    monkeypatch.setattr(
+        "riffle_server.catalog.index.parts.ShardParts.run", lambda *_: pytest.fail("a shard was counted")
+    )
     elsewhere = Resources(state=str(tmp_path / "state"), cache=tmp_path / "another machine").catalog()
     found = elsewhere.find(recipe_at(str(recipe)), "train")
     assert [each.fingerprint.hex() for each in found.snapshots] == [each["fingerprint"] for each in local[:2]]

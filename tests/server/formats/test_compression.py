@@ -7,7 +7,7 @@ import zstandard
 from riffle import DataError
 from riffle_server.formats import compression
 from riffle_server.formats.compression import Content
-from riffle_server.formats.jsonl import JsonLines
+from riffle_server.formats.text.jsonl import JsonLines
 from tests.support.text_shards import json_lines, read_rows, shard_at
 
 DATA = random.Random(0).randbytes(30_000).hex().encode()

@@ -10,10 +10,10 @@ from itertools import chain, islice, repeat
 import grpc
 
 from riffle import Server
-from riffle._channel import call_once
-from riffle._discovery import endpoints
+from riffle._transport.channel import call_once
+from riffle._transport.discovery import endpoints
 from riffle.v1 import riffle_pb2 as pb
-from riffle_server.service.report import report_of
+from riffle_server.service.monitoring.report import report_of
 from tests.support.servers import write_recipe
 
 SIZES = {"web": 30, "code": 10}

@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 import riffle
-from riffle import _checkpoint
+from riffle._wire import checkpoint as _checkpoint
 from riffle.v1 import riffle_pb2 as pb
 from riffle_server.service.requests import MAX_BATCH, MAX_REQUEST_BYTES
 from tests.server.service.helpers import (

@@ -143,7 +143,9 @@ def test_an_unknown_protocol_is_a_recipe_error():
 def test_local_paths_import_no_remote_library(tmp_path):
     code = f"""
 import sys
-from riffle_server.storage import access, cache, store
+from riffle_server.storage import access
+from riffle_server.storage.cache import cache
+from riffle_server.storage.state import store
 access.Storage().walk({str(tmp_path)!r}), store.Store({str(tmp_path)!r}).list()
 assert not {{"fsspec", "s3fs", "botocore"}} & sys.modules.keys()
 """

@@ -1,0 +1,114 @@
+"""Gives a loader what Accelerate's own prepared loaders have, but for dividing and reading ahead."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.state import GradientState
+from accelerate.utils import gather_object, recursively_apply, send_to_device
+
+from riffle._batch.batch import Batch
+from riffle._stream.stream import Stream
+from riffle._wire.errors import RecipeError, RiffleError
+from riffle.torch import DataLoader, IterableDataset
+
+
+def prepare(accelerator: Accelerator, loader: DataLoader | IterableDataset | Stream) -> PreparedLoader:
+    """Takes the place of `accelerator.prepare(loader)`.
+
+    The result yields tensors on the accelerator's device, and `save_state` and `load_state` keep its place.
+    """
+    if isinstance(loader, Stream):
+        loader = DataLoader(loader)
+    elif isinstance(loader, IterableDataset):
+        loader = DataLoader(loader.stream, loader.transform)
+    elif not isinstance(loader, DataLoader):
+        raise RecipeError(f"prepare was given a {type(loader).__name__}. Pass a riffle.torch.DataLoader or a Stream.")
+    layout = accelerator.parallelism_config
+    check_rank(loader.stream, accelerator, layout.tp_size * layout.cp_size if layout else 1)
+    if not loader.stream._request.evaluation:
+        accelerator.register_for_checkpointing(loader)
+    # Its own can only cut fillers off the end of a step, and any rank's batch may have some.
+    accelerator.gather_for_metrics = functools.partial(_gather_for_metrics, accelerator)
+    return PreparedLoader(loader, accelerator, accelerator.device if accelerator.device_placement else None)
+
+
+def check_rank(stream: Stream, accelerator: Accelerator, processes_per_rank: int) -> None:
+    """Neighbouring processes that share one copy of the model are one data-parallel rank."""
+    rank, size = accelerator.process_index // processes_per_rank, accelerator.num_processes // processes_per_rank
+    if (stream._request.rank, stream._request.world_size) != (rank, size):
+        raise RecipeError(
+            f"the stream is rank {stream._request.rank} of {stream._request.world_size}, but this process trains as "
+            f"rank {rank} of {size}, so samples would be lost or repeated. Open it with rank={rank}, "
+            f"world_size={size}, or check how the processes were launched."
+        )
+
+
+class PreparedLoader:
+    """Has the attributes of its loader too."""
+
+    remainder = 0  # Accelerate reads this, and `end_of_dataloader`, at which `accumulate` steps
+
+    def __init__(self, loader: DataLoader, accelerator: Accelerator, device: Any) -> None:
+        self._loader, self._accelerator, self._device = loader, accelerator, device
+        request = loader.stream._request
+        self._largest = max([request.batch_size, *request.batch_sizes.values()])
+        self.end_of_dataloader = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        stream, gradients = self._loader.stream, GradientState()
+        items, epochs_ended = self._loader._loop(), stream._epochs_ended
+        self.end_of_dataloader = False
+        gradients._add_dataloader(self)
+        try:
+            for item in items:
+                self.end_of_dataloader = stream._epochs_ended != epochs_ended
+                tensors = item.torch() if isinstance(item, Batch) else item
+                yield tensors if self._device is None else send_to_device(tensors, self._device)
+        finally:
+            gradients._remove_dataloader(self)
+
+    def _gather(self, data: Any, as_objects: bool = False) -> Any:
+        """The rows of all processes for this step's samples, without fillers, though their batches differ in size."""
+        accelerator, count = self._accelerator, self._loader._extent.samples
+        counts = accelerator.gather(torch.tensor([count], device=accelerator.device)).tolist()
+        if set(counts) == {self._largest}:
+            return Accelerator.gather_for_metrics(accelerator, data, as_objects)
+        if as_objects or not _is_all_tensors(data):
+            return gather_object(data[:count])
+        return recursively_apply(self._gather_rows, data, counts)
+
+    def _gather_rows(self, tensor: torch.Tensor, counts: list[int]) -> Any:
+        if tensor.ndim == 0:
+            return self._accelerator.gather(tensor)
+        count = self._loader._extent.samples
+        if len(tensor) < count:
+            raise RiffleError(f"a tensor to gather has {len(tensor)} rows for {count} samples. Give one for each.")
+        padded = torch.cat([tensor[:count], tensor.new_zeros(self._largest - count, *tensor.shape[1:])])
+        parts = self._accelerator.gather(padded).split(self._largest)
+        return torch.cat([part[:rows] for part, rows in zip(parts, counts, strict=True)])
+
+
+def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:
+    loader = accelerator.gradient_state.active_dataloader
+    if isinstance(loader, PreparedLoader):
+        return loader._gather(input_data, use_gather_object)
+    return Accelerator.gather_for_metrics(accelerator, input_data, use_gather_object)
+
+
+def _is_all_tensors(data: Any) -> bool:
+    try:
+        recursively_apply(lambda tensor: tensor, data, error_on_other_type=True)
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,41 @@
+"""A loader for trainers that count out their own epochs.
+
+Trainer and Lightning measure an epoch once, and take that many batches each time round. A stream's epochs may differ in
+length, and a run may resume at another batch size. So a feed never runs dry: wherever the trainer draws the line, the
+next batch is the stream's next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from riffle._adapters.workers import global_batch
+from riffle.torch import DataLoader
+
+
+class Feed:
+    def __init__(self, loader: DataLoader) -> None:
+        self.loader = loader
+        self.epoch_steps = loader.stream._epoch_steps  # 0 if it is endless
+
+    def __len__(self) -> int:
+        if not self.epoch_steps:
+            raise TypeError("a stream with `epoch: endless` has no length")
+        return self.epoch_steps
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            yield from self.loader._loop()
+
+    def state(self) -> dict[str, Any]:
+        stream = self.loader.stream
+        return stream.state_dict() | {"epoch_steps": self.epoch_steps, "global_batch": global_batch(stream)}
+
+    def resume(self, state: Mapping[str, Any]) -> None:
+        """The trainer's epochs keep their length, so that gradients are accumulated over the same batches."""
+        stream = self.loader.stream
+        if state.get("checkpoint") != stream.checkpoint():
+            stream.load_state_dict(state)
+        same_steps = state.get("global_batch") == global_batch(stream) and state.get("epoch_steps")
+        self.epoch_steps = state["epoch_steps"] if same_steps and stream._epoch_steps else stream._epoch_steps

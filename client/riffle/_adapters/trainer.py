@@ -1,0 +1,180 @@
+"""The Trainer of Transformers, reading streams. Their place is saved in each checkpoint's trainer_state.json."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import get_last_checkpoint
+
+from riffle._adapters.accelerate import PreparedLoader, check_rank
+from riffle._adapters.feed import Feed
+from riffle._adapters.workers import Transform, global_batch
+from riffle._batch.batch import Batch
+from riffle._batch.tensors import as_tensors
+from riffle._stream.stream import Stream
+from riffle._wire.errors import CheckpointError, RecipeError
+from riffle.torch import DataLoader, IterableDataset
+
+_KEY = "riffle"
+_OURS = (Stream, IterableDataset, DataLoader)
+_LOADER_OPTIONS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context")
+
+
+class Trainer(transformers.Trainer):
+    """A `transformers.Trainer` whose datasets may be streams, or riffle.torch's datasets and loaders.
+
+    It can be mixed into other trainers: `class Mine(riffle.hf.Trainer, transformers.Seq2SeqTrainer)`.
+    """
+
+    __module__ = "riffle.hf"
+
+    _feed: Feed | None = None
+    _first_state: dict[str, Any]
+    _before_step: tuple[int, dict[str, Any]] | None = None  # a step under way, and the state without its batches
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self.train_dataset, _OURS):
+            self._feed = None
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        if self.args.auto_find_batch_size:
+            raise RecipeError("auto_find_batch_size cannot change a stream's batch size. Turn it off.")
+        if self.get_sp_size() > 1:
+            raise RecipeError("sequence parallelism would read the stream ahead of its checkpoints. Set sp_size to 1.")
+        if resume_from_checkpoint is True:
+            last = get_last_checkpoint(self.args.output_dir)
+            resume_from_checkpoint = last or True  # with none, the Trainer raises its own error
+        feed, self._before_step = self._training_feed(), None
+        is_folder = resume_from_checkpoint and resume_from_checkpoint is not True
+        feed.resume(self._saved_state(Path(resume_from_checkpoint)) if is_folder else self._first_state)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def get_train_dataloader(self) -> Any:
+        return self._training_feed() if isinstance(self.train_dataset, _OURS) else super().get_train_dataloader()
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(dataloader, Feed):
+            return dataloader
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        if self._feed is not None:
+            self._before_step = self.state.global_step, self._feed.state()
+        return super().get_batch_samples(*args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if self._feed is not None:
+            # On SIGTERM, a checkpoint is made after a step's batches were taken, but before they are learnt.
+            step, state = self._before_step or (None, {})
+            saved: Any = self.state.stateful_callbacks
+            saved[_KEY] = state if step == self.state.global_step else self._feed.state()
+        super()._save_checkpoint(*args, **kwargs)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        if self._feed is None:
+            return super().get_total_train_batch_size(args)
+        return int(global_batch(self._feed.loader.stream) * args.gradient_accumulation_steps)
+
+    def num_examples(self, dataloader: Any) -> int:
+        if isinstance(dataloader, Feed):
+            return len(dataloader) * global_batch(dataloader.loader.stream)
+        if isinstance(dataloader, PreparedLoader):
+            return sum(source.size for source in dataloader.stream.sources)
+        return super().num_examples(dataloader)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        own: Any = self.eval_dataset
+        data = own[eval_dataset] if isinstance(eval_dataset, str) else own if eval_dataset is None else eval_dataset
+        return self._evaluation_loader(data) if isinstance(data, _OURS) else super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        is_ours = isinstance(test_dataset, _OURS)
+        return self._evaluation_loader(test_dataset) if is_ours else super().get_test_dataloader(test_dataset)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(dataloader, _EvaluationLoader):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        # Each rank's loss is then the mean of its own batch, repeated for each sample that the batch could hold.
+        settings = {"per_device_eval_batch_size": dataloader._largest, "average_tokens_across_devices": False}
+        with _changed(self.args, settings), _changed(self, {"gather_function": dataloader._gather}):
+            output = super().evaluation_loop(dataloader, *args, **kwargs)  # type: ignore[arg-type]
+        return output._replace(num_samples=dataloader._loader._extent.end)
+
+    def _training_feed(self) -> Feed:
+        data: Any = self.train_dataset
+        if self._feed is None or self._feed.loader.stream is not getattr(data, "stream", data):
+            self._feed = Feed(self._loader(data))
+            self._first_state = self._feed.state()
+        return self._feed
+
+    def _saved_state(self, folder: Path) -> Mapping[str, Any]:
+        saved: Any = transformers.TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME)).stateful_callbacks
+        if _KEY not in saved and not self.args.ignore_data_skip:
+            raise CheckpointError(
+                f"{folder} was not saved by riffle.hf.Trainer from a stream, so it does not say which samples were "
+                "used. To go on from where the stream stands, set ignore_data_skip=True."
+            )
+        state: Mapping[str, Any] = saved.get(_KEY, self._first_state)
+        return state
+
+    def _evaluation_loader(self, data: Any) -> _EvaluationLoader:
+        loader = self._loader(data)
+        if not loader.stream._request.evaluation:
+            raise RecipeError("each evaluation would see other samples. Open its stream with evaluation=True.")
+        return _EvaluationLoader(loader, self.accelerator, device=None)
+
+    def _loader(self, data: Stream | IterableDataset | DataLoader) -> DataLoader:
+        stream, transform = (data, None) if isinstance(data, Stream) else _parts(data)
+        check_rank(stream, self.accelerator, self.get_tp_size() * self.get_cp_size())
+        owner, prefix = (data, "") if isinstance(data, DataLoader) else (self.args, "dataloader_")
+        options = {name: getattr(owner, prefix + name) for name in _LOADER_OPTIONS}
+        if isinstance(data, DataLoader):
+            options |= {"timeout": data.timeout, "worker_init_fn": data.worker_init_fn, "generator": data.generator}
+        return DataLoader(stream, transform or self._default_transform(), **options)
+
+    def _default_transform(self) -> Transform:
+        self._set_signature_columns_if_needed()
+        columns = self._signature_columns if self.args.remove_unused_columns else None
+        is_plain = self.data_collator is transformers.default_data_collator
+        return functools.partial(_model_inputs, columns=columns, collator=None if is_plain else self.data_collator)
+
+
+class _EvaluationLoader(PreparedLoader):
+    """Keeps fillers out of each rank's loss. A rank with no sample keeps one, since the model may need all ranks."""
+
+    def __iter__(self) -> Iterator[Any]:
+        for inputs in super().__iter__():
+            rows, samples, _ = self._loader._extent
+            yield {name: _first(values, max(samples, 1), rows) for name, values in inputs.items()}
+
+
+def _parts(data: IterableDataset | DataLoader) -> tuple[Stream, Transform | None]:
+    return data.stream, (data.dataset if isinstance(data, DataLoader) else data).transform
+
+
+def _model_inputs(batch: Batch, columns: list[str] | None, collator: Callable[[Any], Any] | None) -> Any:
+    names = [name for name in batch if columns is None or name in columns]
+    if collator is None:
+        return as_tensors({name: batch[name] for name in names}, None)
+    return collator(batch.arrow.select(names).to_pylist())
+
+
+def _first(values: Any, count: int, size: int) -> Any:
+    has_rows = isinstance(values, list) or (isinstance(values, torch.Tensor) and values.ndim > 0)
+    return values[:count] if has_rows and len(values) == size else values
+
+
+@contextlib.contextmanager
+def _changed(target: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
+    before = {name: getattr(target, name) for name in attributes}
+    vars(target).update(attributes)
+    try:
+        yield
+    finally:
+        vars(target).update(before)

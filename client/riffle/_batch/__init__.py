@@ -1,0 +1,1 @@
+"""From a span as it arrives to the batch that a loop receives."""

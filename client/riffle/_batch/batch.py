@@ -1,0 +1,150 @@
+"""A batch: columns by name, and where each sample came from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from riffle._batch.span import Step, Table
+from riffle._wire import checkpoint as _checkpoint
+from riffle._wire.errors import RiffleError
+from riffle.v1.checkpoint_pb2 import Checkpoint
+
+
+class Labels(NamedTuple):
+    """What all batches of a stream need to describe their samples."""
+
+    source_names: tuple[str, ...]
+    seed_key: int
+
+
+class Batch(Mapping[str, Any]):
+    """One rank's part of one step. Columns are converted when first asked for, and then kept.
+
+    Numbers and arrays of one shape come as a NumPy array, masked if there are nulls. All else comes as a list.
+    """
+
+    __module__ = "riffle"
+    __slots__ = ("_after", "_converted", "_labels", "_part", "epoch", "step")
+
+    def __init__(
+        self,
+        part: Step,
+        step: int = 0,
+        epoch: int = 0,
+        after: tuple[Checkpoint, int, int] | None = None,
+        labels: Labels | None = None,
+    ) -> None:
+        if after is None or labels is None:  # a TypeError, on which PyTorch makes a dict instead
+            raise TypeError(
+                "only a stream makes a riffle.Batch, so a framework cannot rebuild one to move it to a device. "
+                "Give the framework `batch.torch()` or `dict(batch)`, as the result of `transform`."
+            )
+        self._part, self._after, self._labels = part, after, labels
+        self.step, self.epoch = step, epoch
+        self._converted: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._converted:
+            table, start, stop = self._part[:3]
+            if name not in table.columns.names:
+                raise KeyError(f"the batch has no column {name!r}. It has: {', '.join(table.columns.names)}")
+            self._converted[name] = table.columns.convert(name, start, stop)
+        return self._converted[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._part.table.columns.names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._part.table.columns.names)
+
+    def __len__(self) -> int:
+        """The number of columns, as for any mapping."""
+        return len(self._part.table.columns.names)
+
+    def __repr__(self) -> str:
+        return f"<riffle.Batch of step {self.step}: {self._part.stop - self._part.start} samples of {', '.join(self)}>"
+
+    @property
+    def arrow(self) -> pa.RecordBatch:
+        return self._part.table.columns.arrow(self._part.start, self._part.stop)
+
+    @property
+    def checkpoint(self) -> str:
+        """Resumes after this batch. It is the same on every rank."""
+        return _checkpoint.encode(_checkpoint.at_step(*self._after))
+
+    @property
+    def source(self) -> list[str]:
+        """The name of each sample's source."""
+        table, start, stop = self._part[:3]
+        return list(map(self._labels.source_names.__getitem__, table.sources[start:stop].tolist()))
+
+    @property
+    def position(self) -> np.ndarray:
+        """Each sample's place in the one global order. A filler has that of the sample that it copies."""
+        part = self._part
+        positions = np.arange(part.position, part.position + part.stop - part.start, dtype=np.int64)
+        positions[part.samples :] = part.end - 1
+        return positions
+
+    @property
+    def valid(self) -> np.ndarray:
+        """False for fillers."""
+        return np.arange(self._part.stop - self._part.start) < self._part.samples
+
+    @property
+    def seed(self) -> np.ndarray:
+        """For each sample, 63 random bits that depend only on the stream's seed and the position."""
+        x = (self.position.view(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(
+            self._labels.seed_key
+        )
+        x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        seeds: np.ndarray = ((x ^ (x >> np.uint64(31))) >> np.uint64(1)).view(np.int64)
+        return seeds
+
+    def rows(self) -> list[dict[str, Any]]:
+        """A dict of plain Python values for each sample."""
+        rows: list[dict[str, Any]] = self.arrow.to_pylist()
+        return rows
+
+    def torch(self, device: Any = None) -> dict[str, Any]:
+        """The columns, with tensors on `device` in place of arrays."""
+        return _tensor_maker()(self, device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Takes only this batch's rows, and what has been written to its columns."""
+        table, start, stop, *place = self._part
+        after = _checkpoint.at_step(*self._after).SerializeToString()
+        return _unpickle, (table.part(start, stop), place, self.step, self.epoch, after, self._labels, self._converted)
+
+
+@cache
+def _tensor_maker() -> Callable[[Batch, Any], dict[str, Any]]:
+    try:
+        from riffle._batch.tensors import as_tensors
+    except ImportError:
+        raise RiffleError('Batch.torch() needs PyTorch: pip install "riffle-data[torch]"') from None
+    return as_tensors
+
+
+def _unpickle(
+    rows: tuple[bytes, np.ndarray],
+    place: list[int],
+    step: int,
+    epoch: int,
+    after: bytes,
+    labels: Labels,
+    converted: dict[str, Any],
+) -> Batch:
+    table, checkpoint = Table.from_part(*rows), Checkpoint.FromString(after)
+    batch = Batch(
+        Step(table, 0, len(table.rows), *place), step, epoch, (checkpoint, checkpoint.step, checkpoint.position), labels
+    )
+    batch._converted = converted
+    return batch

@@ -1,0 +1,1 @@
+"""The private server, which a client starts on its own machine."""

@@ -1,0 +1,1 @@
+"""Replicas on a Ray cluster, and how clients find them."""

@@ -1,0 +1,1 @@
+"""What the client and the server share: messages, the layout of batches, and errors."""

@@ -1,0 +1,1 @@
+"""Decoded blocks, from wanted to dropped."""

@@ -1,0 +1,128 @@
+"""The decoded blocks of one scanned recipe, which all its consumers share."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from riffle_server.delivery.gather import Block
+from riffle_server.delivery.in_place import InPlace
+from riffle_server.order.keys import Ints
+from riffle_server.order.samples import Samples
+from riffle_server.order.steps import Mark
+from riffle_server.order.window import ROW_BITS, ROW_MASK
+from riffle_server.run.run_order import RunOrder
+from riffle_server.run.scanned_recipe import ScannedRecipe
+
+STALLED_SECONDS = 30  # a consumer that takes nothing for this long no longer keeps blocks in memory
+_BLOCK_BITS = 32
+
+
+@dataclass(eq=False, slots=True)
+class Claim:
+    """The stretch of a course that one consumer is about to read."""
+
+    run_order: RunOrder
+    head: Mark
+    tail: Mark
+    consumers: int  # of its job: ranks times workers
+    in_order: bool = True  # or it may come back to any block
+    active_at: float = field(default_factory=time.monotonic)
+
+
+class Needs(NamedTuple):
+    """Sample i is row `rows[i]` of the block `keys[which[i]]`."""
+
+    keys: list[int]
+    which: Ints
+    rows: Ints
+
+
+class Shelf:
+    """A key is a block's number and, where each pass has its own version of a block, the pass above it."""
+
+    def __init__(self, scanned_recipe: ScannedRecipe, single_source: bool, seed: int, reread: bool) -> None:
+        self.scanned_recipe, self.seed = scanned_recipe, seed
+        self.columns = scanned_recipe.columns(single_source)
+        self.in_place = InPlace(scanned_recipe, self.columns)
+        self._by_pass = reread or (scanned_recipe.recipe.pack is not None and not scanned_recipe.evaluation)
+        self.size = sum(snapshot.size for snapshot in scanned_recipe.snapshots)
+        self.has_mapped_blocks = not scanned_recipe.recipe.pack and any(
+            map(scanned_recipe.is_mapped, range(len(scanned_recipe.sources)))
+        )
+        self.blocks: dict[int, Block] = {}  # changed by the cache, under its lock. Anyone may look a block up
+        self.claims: set[Claim] = set()  # changed on the event loop, so threads read a copy
+        self.when_full = asyncio.Lock()  # blocks that found no room are outside the budget, so consumers take turns
+        self.is_forgotten = False
+
+    def needs(self, run_order: RunOrder, samples: Samples) -> Needs:
+        blocks, rows = samples.addresses >> ROW_BITS, samples.addresses & ROW_MASK
+        if not self._by_pass:
+            keys, which = np.unique(blocks, return_inverse=True)
+            return Needs(keys.tolist(), which, rows)
+        passes = samples.draws // self.scanned_recipe.sizes[run_order.source_numbers[samples.sources]]
+        distinct_passes, pass_ranks = np.unique(passes, return_inverse=True)
+        ranked, which = np.unique(pass_ranks << _BLOCK_BITS | blocks, return_inverse=True)
+        pairs = zip(distinct_passes[ranked >> _BLOCK_BITS].tolist(), (ranked & ROW_MASK).tolist(), strict=True)
+        return Needs([number << _BLOCK_BITS | block for number, block in pairs], which, rows)
+
+    def locate(self, key: int) -> tuple[int, int]:
+        """The source of a key's block, and the block's number in it."""
+        return self.scanned_recipe.locate(key & ROW_MASK)
+
+    def estimate(self, key: int) -> int:
+        source, block = self.locate(key)
+        return int(self.scanned_recipe.snapshots[source].block_bytes[block])
+
+    def read(self, key: int) -> Iterator[pa.RecordBatch]:
+        source, block = self.locate(key)
+        packed = self.scanned_recipe.recipe.pack is not None
+        packing_key = self.scanned_recipe.packing_key(self.seed, source, block, key >> _BLOCK_BITS) if packed else None
+        return self.scanned_recipe.read(source, block, self.columns[source], packing_key)
+
+    def check_mapped(self, keys: Iterable[int]) -> None:
+        """Raises if a file has been written to under the views that were just read."""
+        for source, block in map(self.locate, keys):
+            if self.scanned_recipe.is_mapped(source):
+                snapshot = self.scanned_recipe.snapshots[source]
+                snapshot.reader.check(int(snapshot.block_numbers[block]))
+
+    def keeps_spares(self, room: int) -> bool:
+        """Whether a block that no consumer is about to read is likely to be read again while it is still held."""
+        claims = list(self.claims)
+        if (self.size <= room and not self._by_pass) or not claims:
+            return True
+        # Not if all the consumers of the job are here and keep together, since then nobody comes by later.
+        since = time.monotonic() - STALLED_SECONDS
+        together = all(each.in_order and each.consumers <= len(claims) and each.active_at > since for each in claims)
+        return not together or len(list(self._claimed_stretches())) > 1
+
+    def spare_keys(self) -> list[int]:
+        """The blocks that no active consumer is about to read, oldest first."""
+        wanted: set[int] = set()
+        for run_order, head, tail in self._claimed_stretches():
+            first, last = run_order.drawn(head), run_order.drawn(tail)
+            for number, blocks in run_order.order.blocks_in_use(first, np.maximum(first, last)):
+                above = number << _BLOCK_BITS if self._by_pass else 0
+                wanted.update(map(above.__or__, blocks.tolist()))
+        return [key for key in self.blocks if key not in wanted]
+
+    def _claimed_stretches(self) -> Iterator[tuple[RunOrder, Mark, Mark]]:
+        """Overlapping claims are joined, so that a thousand ranks cost no more than one."""
+        since = time.monotonic() - STALLED_SECONDS
+        claims = [(claim.run_order, claim.head, claim.tail) for claim in list(self.claims) if claim.active_at > since]
+        joined: list[tuple[RunOrder, Mark, Mark]] = []
+        for run_order, head, tail in sorted(claims, key=lambda claim: (id(claim[0]), claim[1].position)):
+            if tail.position < head.position:  # an evaluation that starts again
+                yield from ((run_order, head, head), (run_order, run_order.origin, tail))
+            elif joined and joined[-1][0] is run_order and head.position <= joined[-1][2].position:
+                joined[-1] = run_order, joined[-1][1], max(joined[-1][2], tail, key=lambda mark: mark.position)
+            else:
+                joined.append((run_order, head, tail))
+        yield from joined

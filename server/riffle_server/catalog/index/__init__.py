@@ -1,0 +1,1 @@
+"""Scans of shards, and the snapshots that are made of them."""

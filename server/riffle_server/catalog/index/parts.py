@@ -1,0 +1,265 @@
+"""Measures what each piece of a shard gives once the split, `where` and `tokenize` have had their say.
+
+What a piece gives is a part. A piece that is tokenized may give several, which are kept in the cache: a large
+compressed shard then shuffles as finely as any other.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from riffle import DataError
+from riffle._wire.columns import dtype_of
+from riffle_server.catalog.index import records
+from riffle_server.catalog.index.pieces import PieceReader, Rows
+from riffle_server.catalog.index.shards import ScannedShard, is_damage
+from riffle_server.formats.base import TokenFormat
+from riffle_server.order.constants import PIECE_TOKENS
+from riffle_server.order.keys import Ints
+from riffle_server.stages.pack import is_number_list, list_lengths
+from riffle_server.stages.rows import TOKENS
+from riffle_server.stages.splits import ShardSplit
+from riffle_server.storage.access import remote_protocol
+from riffle_server.storage.cache.cache import Cache
+
+_LARGEST_ID = (1 << 63) - 1
+_tokenizing: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+_tokenizing_lock = threading.Lock()
+
+
+class Part(NamedTuple):
+    piece: int
+    number: int  # within the piece
+    rows: int
+    tokens: int  # 0 unless tokens are counted
+
+
+@dataclass(slots=True)
+class Measure:
+    parts: Ints  # one line for each part that has rows, with the fields of Part
+    low: int = 0  # bounds of the token IDs
+    high: int = 0
+    unequal: set[str] = field(default_factory=set)  # columns of lists that are not always as long as the tokens
+    stored_bytes: int = 0  # of tokenized parts in the cache
+    damage: str = ""  # why `on_error: skip` leaves the shard out
+
+
+@dataclass(frozen=True)
+class ShardParts:
+    """One shard within one split of its source. As a Task, it measures the shard."""
+
+    reader: PieceReader
+    shard: ScannedShard
+    split: ShardSplit | None
+    tokens: str | None  # the column whose tokens are counted, if any are
+    packed: bool
+    skip_damaged: bool = False
+
+    @property
+    def is_local(self) -> bool:
+        return remote_protocol(self.shard.listed.file.path) is None or self.reader.steps.tokenizer is not None
+
+    def cached(self, cache: Cache) -> Measure | None:
+        if self.is_left_out:
+            return Measure(_table([]))
+        return self._from_scan() if self._is_known() else _decode_measure(cache.get("parts", self.key))
+
+    def run(self, cache: Cache) -> Measure:
+        try:
+            pieces = [self._measure_piece(cache, piece) for piece in range(len(self.shard.scan.pieces))]
+        except DataError as error:
+            if not (self.skip_damaged and is_damage(error)):
+                raise
+            return Measure(_table([]), damage=str(error))
+        measure = Measure(
+            np.concatenate([_table([]), *(each.parts for each in pieces)]),
+            min((each.low for each in pieces), default=0),
+            max((each.high for each in pieces), default=0),
+            set().union(*(each.unequal for each in pieces)),
+            sum(each.stored_bytes for each in pieces),
+        )
+        cache.put("parts", self.key, _encode_measure(measure))
+        return measure
+
+    def read(self, cache: Cache, part: Part, columns: tuple[str, ...], mapped: bool = False) -> Iterator[Rows]:
+        if not self.reader.steps.tokenizer:
+            yield from self.reader.read(self.shard, part.piece, self.split, columns, mapped)
+            return
+        record = cache.get("tokens", self._part_key(part.piece, part.number)) or self._tokenize_again(cache, part)
+        for batch in pa.ipc.open_stream(record):
+            yield batch.column(0).to_numpy(), [batch.column(1 + self._columns.index(name)) for name in columns]
+
+    def lengths(self, cache: Cache, part: Part) -> tuple[Ints, Ints]:
+        """The numbers of the part's rows in the shard, and their lengths in tokens."""
+        assert self.tokens is not None
+        if self._is_indexed():
+            return self.reader.indexed_lengths(self.shard, part.piece, self.split)
+        found = [(numbers, list_lengths(arrays[0])) for numbers, arrays in self.read(cache, part, (self.tokens,))]
+        return np.concatenate([numbers for numbers, _ in found]), np.concatenate([lengths for _, lengths in found])
+
+    @cached_property
+    def key(self) -> str:
+        """Columns that are not read have no part in it, so a new shard that adds one has nothing tokenized again."""
+        shard = self.shard.cache_key, dict(self.shard.listed.partition), self.split
+        return records.cache_key(shard, self.reader.digest(self._columns))
+
+    @cached_property
+    def is_left_out(self) -> bool:
+        """Whether it gives no rows, for a reason that takes no reading."""
+        if not self.shard.rows or (self.split and self.split.verdict(0, self.shard.rows) is False):
+            return True
+        return bool(self.shard.listed.partition) and self.reader.rules_out(self.shard)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether rows are kept in runs, so that a read filters next to nothing."""
+        return not self.reader.source.where and (self.split is None or self.split.hash_key is None)
+
+    @cached_property
+    def _columns(self) -> tuple[str, ...]:
+        """What a measure reads: the tokens first."""
+        schema = self.reader.steps.schema
+        if self.tokens is None:
+            return ()
+        if self.reader.steps.tokenizer:
+            others = [] if self.packed else schema.names
+        else:
+            others = [each.name for each in schema if self.packed and is_number_list(each.type)]
+        return (self.tokens, *(name for name in others if name != self.tokens))
+
+    def _is_indexed(self) -> bool:
+        source = self.reader.source
+        renamed = dict(source.columns or ()).get(self.tokens or "", self.tokens)
+        plain = not source.where and not self.reader.steps.tokenizer
+        return plain and renamed == TOKENS and isinstance(self.shard.format, TokenFormat)
+
+    def _is_known(self) -> bool:
+        """Whether the scan already tells all."""
+        whole = self.split is None or self.split.verdict(0, self.shard.rows) is True
+        return whole and (self._is_indexed() if self.tokens else not self.reader.source.where)
+
+    def _from_scan(self) -> Measure:
+        scan = self.shard.scan
+        pieces = np.arange(len(scan.pieces), dtype=np.int64)
+        parts = np.column_stack([pieces, 0 * pieces, scan.each_piece("rows"), scan.each_piece("tokens")])
+        return Measure(parts, *self._bounds_of_type()) if self.tokens else Measure(parts)
+
+    def _bounds_of_type(self) -> tuple[int, int]:
+        bounds = np.iinfo(dtype_of(self.shard.scan.schema.field(TOKENS).type.value_type))
+        return int(bounds.min), min(int(bounds.max), _LARGEST_ID)
+
+    def _measure_piece(self, cache: Cache, index: int) -> Measure:
+        piece, first = self.shard.scan.piece(index), int(self.shard.first_rows[index])
+        verdict = True if self.split is None else self.split.verdict(first, piece.rows)
+        if verdict is False:
+            return Measure(_table([]))
+        if self.reader.steps.tokenizer:
+            return self._measure_tokenized(cache, index)
+        if self._is_indexed():
+            lengths = None if verdict else self.reader.indexed_lengths(self.shard, index, self.split)[1]
+            rows, tokens = (piece.rows, piece.tokens) if lengths is None else (len(lengths), int(lengths.sum()))
+            return Measure(_table([Part(index, 0, rows, tokens)]), *self._bounds_of_type())
+        measure, rows, tokens = Measure(_table([])), 0, 0
+        for numbers, arrays in self.reader.read(self.shard, index, self.split, self._columns):
+            rows += len(numbers)
+            tokens += self._examine(arrays, measure) if arrays else 0
+        measure.parts = _table([Part(index, 0, rows, tokens)])
+        return measure
+
+    def _examine(self, arrays: list[pa.Array], measure: Measure) -> int:
+        lengths, values = list_lengths(arrays[0]), arrays[0].flatten()
+        if values.null_count:
+            raise self._bad_token("a null")
+        if len(values):
+            ids = values.to_numpy()
+            measure.low, measure.high = min(measure.low, int(ids.min())), max(measure.high, int(ids.max()))
+            if measure.high > _LARGEST_ID:
+                raise self._bad_token(f"{measure.high:,}, which int64 cannot hold,")
+        for name, column in zip(self._columns[1:], arrays[1:], strict=True):
+            differs = (list_lengths(column) != lengths) & column.is_valid().to_numpy(zero_copy_only=False)
+            if differs.any() or column.flatten().null_count:
+                measure.unequal.add(name)
+        return int(lengths.sum())
+
+    def _bad_token(self, what: str) -> DataError:
+        path = self.reader.open(self.shard).file.path
+        return DataError(f"{path} has {what} among the token IDs of column {self.tokens!r}. Mend the file.")
+
+    def _measure_tokenized(self, cache: Cache, piece: int) -> Measure:
+        # Each piece has a record of its own, so that an interrupted run goes on in the middle of a shard.
+        key = self._part_key(piece, -1)
+        if (measure := _decode_measure(cache.get("parts", key))) is None:
+            sizes = [(part, len(record)) for part, record in self._tokenize(cache, piece)]
+            assert self.reader.steps.tokenizer
+            high = int(np.iinfo(dtype_of(self.reader.steps.tokenizer.type.value_type)).max)
+            measure = Measure(_table([part for part, _ in sizes]), 0, high, set(), sum(size for _, size in sizes))
+            cache.put("parts", key, _encode_measure(measure))
+        return measure
+
+    def _tokenize_again(self, cache: Cache, part: Part) -> bytes:
+        """For a part that the cache has lost. That remakes all parts of the piece, so others who miss one wait."""
+        with _tokenizing_lock:
+            lock = _tokenizing.setdefault(self._part_key(part.piece, -1), threading.Lock())
+        with lock:
+            if record := cache.get("tokens", self._part_key(part.piece, part.number)):
+                return record
+            found = [made for each, made in self._tokenize(cache, part.piece) if each == part]
+        if not found:
+            raise DataError(
+                f"{self.reader.open(self.shard).file.path} no longer gives the tokens that it gave when it was "
+                "scanned. Install the version of `tokenizers` that was used then, or empty the cache."
+            )
+        return found[0]
+
+    def _tokenize(self, cache: Cache, piece: int) -> Iterator[tuple[Part, bytes]]:
+        waiting: list[pa.RecordBatch] = []
+        number = tokens = 0
+
+        def finish() -> tuple[Part, bytes]:
+            sink = pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, waiting[0].schema) as writer:
+                for batch in waiting:
+                    writer.write_batch(batch)
+            record = sink.getvalue().to_pybytes()
+            cache.put("tokens", self._part_key(piece, number), record)
+            return Part(piece, number, sum(map(len, waiting)), tokens), record
+
+        for numbers, arrays in self.reader.read(self.shard, piece, self.split, self._columns):
+            batch = pa.RecordBatch.from_arrays([pa.array(numbers), *arrays], ["", *self._columns])
+            while len(batch):
+                ends = tokens + np.cumsum(list_lengths(batch.column(1)))
+                count = min(int(np.searchsorted(ends, PIECE_TOKENS)) + 1, len(batch))
+                waiting.append(batch.slice(0, count))
+                batch, tokens = batch.slice(count), int(ends[count - 1])
+                if tokens >= PIECE_TOKENS:
+                    yield finish()
+                    waiting, number, tokens = [], number + 1, 0
+        if waiting:
+            yield finish()
+
+    def _part_key(self, piece: int, number: int) -> str:
+        return records.digest_of(self.key, piece, number)
+
+
+def _table(parts: list[Part]) -> Ints:
+    return np.array([part for part in parts if part.rows], np.int64).reshape(-1, len(Part._fields))
+
+
+def _encode_measure(measure: Measure) -> bytes:
+    header = [measure.low, measure.high, sorted(measure.unequal), measure.stored_bytes]
+    return records.encode(header, measure.parts.astype("<i8").tobytes())
+
+
+def _decode_measure(record: bytes | None) -> Measure | None:
+    if record is None:
+        return None
+    (low, high, unequal, stored_bytes), [parts] = records.decode(record)
+    return Measure(np.frombuffer(parts, "<i8").reshape(-1, len(Part._fields)), low, high, set(unequal), stored_bytes)

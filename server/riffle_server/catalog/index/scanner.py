@@ -1,0 +1,210 @@
+"""Makes the snapshot of a source from its listed shards."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from riffle import DataError, RecipeError
+from riffle_server.catalog.index import records
+from riffle_server.catalog.index.blocks import join_parts
+from riffle_server.catalog.index.parts import Measure, ShardParts
+from riffle_server.catalog.index.pieces import PieceReader, stored_schema, token_column
+from riffle_server.catalog.index.shards import ScannedShard, ScanTask
+from riffle_server.catalog.index.snapshot import BlockReader, Snapshot
+from riffle_server.catalog.listing.listing import ListedShard
+from riffle_server.catalog.runners.tasks import Progress, Runner, ThreadRunner
+from riffle_server.formats.base import TokenFormat
+from riffle_server.order.keys import Ints
+from riffle_server.recipe.values import Pack, Recipe, Source
+from riffle_server.stages.pack import is_number_list
+from riffle_server.stages.pack_layout import lay_out, sequences_in, width
+from riffle_server.stages.rows import TOKENS
+from riffle_server.stages.splits import deal
+from riffle_server.stages.tokenize import Tokenizer
+from riffle_server.storage.cache.cache import Cache
+
+_MADE_BY_PACKING = (TOKENS, "position_ids", "segment_ids")
+_BLOCKS_IN_TASK = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """The files of a source that hold a split."""
+
+    source: Source
+    shards: tuple[ListedShard, ...]
+    dealt: str | None  # the split's name in `source.splits`, if it is only a part of these files
+    is_train_files: bool
+    tokenizer: Tokenizer | None
+
+
+class Scanner:
+    def __init__(self, cache: Cache, runner: Runner | None = None) -> None:
+        self.cache = cache
+        self._threads = ThreadRunner()
+        self._runner = runner or self._threads
+
+    def snapshot(self, recipe: Recipe, selection: Selection, progress: Progress) -> Snapshot:
+        source, pack = selection.source, recipe.pack
+        for_packing = pack is not None and pack.too_long == "split"
+        scans = [ScanTask(listed, source.storage, for_packing, recipe.skip_damaged) for listed in selection.shards]
+        scanned = self._runner.run(scans, self.cache, f"scanning {source.name}", progress)
+        _check_has_rows(source, scanned)
+        pieces = PieceReader(source, stored_schema(source, scanned), selection.tokenizer)
+        tokens = _counted_column(recipe, pieces, scanned)
+        shards = [ShardParts(pieces, shard, None, tokens, pack is not None, recipe.skip_damaged) for shard in scanned]
+        if source.splits and selection.dealt:
+            splits = deal(source.splits, selection.dealt, [(shard.listed.name, shard.rows) for shard in scanned])
+            shards = [replace(shard, split=split) for shard, split in zip(shards, splits, strict=True)]
+        if tokens and (pack or pieces.steps.tokenizer):
+            _check_has_column(shards, tokens)
+        measures = self._measure(shards, progress)
+
+        reader = BlockReader(pieces, shards, join_parts(shards, measures, pack), self.cache, _eos(recipe, pieces))
+        samples, real_tokens = reader.blocks.rows, reader.blocks.tokens
+        if pack:
+            samples, real_tokens = self._count_sequences(reader, pack, progress)
+        numbers = np.flatnonzero(samples)
+        bounds = min(each.low for each in measures), max(each.high for each in measures)
+        companions = _companions(pieces, shards, measures) if pack else ()
+        stored_bytes = sum(each.stored_bytes for each in measures)
+        causes = (shard.damage or measure.damage for shard, measure in zip(scanned, measures, strict=True))
+        damage = tuple(filter(None, causes))
+        return Snapshot(
+            reader, samples[numbers], numbers, int(real_tokens.sum()), bounds, companions, stored_bytes, damage
+        )
+
+    def check_expected(self, snapshot: Snapshot, progress: Progress) -> None:
+        """`expect` is about the files: it counts before `splits` and `where`."""
+        shards, pieces = snapshot.reader.shards, snapshot.reader.pieces
+        source = pieces.source
+        found = {"rows": sum(each.shard.rows for each in shards), "tokens": snapshot.tokens or 0}
+        if source.expect_tokens is not None and (source.where or shards[0].split):
+            unfiltered = PieceReader(replace(source, where=()), pieces.stored, pieces.steps.tokenizer)
+            measures = self._measure([replace(each, reader=unfiltered, split=None) for each in shards], progress)
+            found["tokens"] = sum(int(each.parts[:, 3].sum()) for each in measures)
+        for unit, expected in (("rows", source.expect_rows), ("tokens", source.expect_tokens)):
+            if expected is not None and found[unit] != expected:
+                raise DataError(
+                    f'{source.place}: source "{source.name}" has {found[unit]:,} {unit} in {len(shards):,} shards, but '
+                    f"`expect` says {expected:,}. Check for missing or extra files, or correct `expect`."
+                )
+
+    def _measure(self, shards: Sequence[ShardParts], progress: Progress) -> list[Measure]:
+        pieces = shards[0].reader
+        activity = f"{'tokenizing' if pieces.steps.tokenizer else 'counting'} {pieces.source.name}"
+        return self._runner.run(shards, self.cache, activity, progress)
+
+    def _count_sequences(self, reader: BlockReader, pack: Pack, progress: Progress) -> tuple[Ints, Ints]:
+        """The sequences and the real tokens of each block."""
+        blocks = reader.blocks
+        if not len(blocks) or (pack.method == "concat" and pack.too_long == "split"):
+            tokens = blocks.tokens + (reader.eos is not None) * (blocks.rows - blocks.unfinished)
+            return sequences_in(pack, tokens), tokens
+        cuts = records.digest_of_bytes(blocks.shard_edges.tobytes() + blocks.edges.tobytes())
+        key = records.cache_key([shard.key for shard in reader.shards], cuts, pack, reader.eos)
+        tasks = [_CountTask(reader, pack, key, first) for first in range(0, len(blocks), _BLOCKS_IN_TASK)]
+        counts = np.concatenate(self._threads.run(tasks, self.cache, f"packing {reader.pieces.source.name}", progress))
+        return counts[:, 0], counts[:, 1]
+
+
+@dataclass(frozen=True, slots=True)
+class _CountTask:
+    """Counts the sequences and real tokens of some blocks, where that takes the length of each document."""
+
+    reader: BlockReader
+    pack: Pack
+    source_key: str
+    first: int
+
+    @property
+    def is_local(self) -> bool:
+        return self.reader.shards[0].is_local
+
+    def cached(self, cache: Cache) -> Ints | None:
+        record = cache.get("counts", records.digest_of(self.source_key, self.first))
+        return None if record is None else np.frombuffer(record, "<i8").reshape(-1, 2)
+
+    def run(self, cache: Cache) -> Ints:
+        blocks = range(self.first, min(self.first + _BLOCKS_IN_TASK, len(self.reader.blocks)))
+        counts = np.array([self._count(block) for block in blocks], "<i8")
+        cache.put("counts", records.digest_of(self.source_key, self.first), counts.tobytes())
+        return counts
+
+    def _count(self, block: int) -> tuple[int, int]:
+        documents = self.reader.documents(block)
+        lengths = documents.packed_lengths(self.pack)
+        longest = int(lengths.argmax())
+        if self.pack.too_long == "error" and lengths[longest] > width(self.pack):
+            raise DataError(
+                f"row {documents.rows[longest]:,} of {self.reader.path(documents.shards[longest])} has "
+                f"{lengths[longest]:,} tokens, more than a sequence holds ({width(self.pack):,}). "
+                "Raise `pack.length`, or set `too_long` to split or truncate."
+            )
+        return len(lay_out(self.pack, lengths, None).counts), int(lengths.sum())
+
+
+def _check_has_rows(source: Source, scanned: Sequence[ScannedShard]) -> None:
+    if not any(shard.rows for shard in scanned):
+        first = scanned[0]
+        others = f" and {len(scanned) - 1:,} more" if len(scanned) > 1 else ""
+        cause = next((f" {shard.damage}" for shard in scanned if shard.damage), "")
+        raise DataError(
+            f'{source.place}: source "{source.name}" is empty: there are no rows in {first.listed.name}{others}.'
+            f"{cause} Check its `path`, or remove the source."
+        )
+
+
+def _check_has_column(shards: Sequence[ShardParts], tokens: str) -> None:
+    """A shard that calls the column something else would give no tokens, and nothing would show it."""
+    pieces = shards[0].reader
+    wanted = pieces.steps.made_from(tokens)
+    for each in shards:
+        names = each.shard.scan.schema.names
+        if wanted and not each.is_left_out and {*names, *each.shard.listed.partition}.isdisjoint(wanted):
+            raise DataError(
+                f"{pieces.open(each.shard).file.path} has no column {wanted[0]!r}, so none of its rows would give "
+                f"tokens. It has: {', '.join(names[:40])}. Give it a source of its own, or leave it out of `path`."
+            )
+
+
+def _counted_column(recipe: Recipe, pieces: PieceReader, scanned: Sequence[ScannedShard]) -> str | None:
+    """The column of tokens, where anything needs them counted or they cost nothing to count."""
+    if recipe.pack:
+        return token_column(pieces, recipe.pack.column, "`pack`")
+    if recipe.by == "tokens" or pieces.source.expect_tokens is not None:
+        return token_column(pieces, TOKENS, "`by: tokens`" if recipe.by == "tokens" else "`expect: {tokens: ...}`")
+    if all(isinstance(shard.format, TokenFormat) for shard in scanned):
+        return next((new for new, old in pieces.source.columns or [(TOKENS, TOKENS)] if old == TOKENS), None)
+    return pieces.steps.tokenized_column
+
+
+def _eos(recipe: Recipe, pieces: PieceReader) -> int | None:
+    if recipe.pack is None or recipe.pack.eos is False:
+        return None
+    tokenizer = pieces.steps.tokenizer
+    if recipe.pack.eos is not None or tokenizer is None:
+        return recipe.pack.eos
+    if tokenizer.eos is None:
+        raise RecipeError(
+            f"tokenizer {tokenizer.name} names no end-of-document token. Give its ID as `pack: {{eos: ID}}`, "
+            "or set `eos: false` to append none."
+        )
+    return tokenizer.eos
+
+
+def _companions(pieces: PieceReader, shards: Sequence[ShardParts], measures: Sequence[Measure]) -> tuple[str, ...]:
+    if pieces.steps.tokenizer:
+        return ()
+    for shard, measure in zip(shards, measures, strict=True):
+        for name in sorted(measure.unequal & {"labels", "loss_mask"}):
+            raise DataError(
+                f"{pieces.open(shard.shard).file.path} has rows whose {name!r} has nulls or is not as long as "
+                f"{shard.tokens!r}, so the two cannot be packed together. "
+                "Mend the file, or leave it out with `columns`."
+            )
+    left_out = {shards[0].tokens, *_MADE_BY_PACKING}.union(*(measure.unequal for measure in measures))
+    return tuple(each.name for each in pieces.steps.schema if is_number_list(each.type) and each.name not in left_out)

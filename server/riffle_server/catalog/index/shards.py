@@ -1,0 +1,174 @@
+"""Scans one shard, and later makes sure that what is read is still that shard."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from riffle import DataError, RiffleError
+from riffle_server.catalog.index import records
+from riffle_server.catalog.listing.listing import ListedShard
+from riffle_server.formats.base import Format, Piece, Scan, Shard, TokenFormat
+from riffle_server.formats.registry import find_format
+from riffle_server.order.constants import DIGEST_SAMPLE_BYTES, DIGEST_WHOLE_BYTES
+from riffle_server.order.keys import Ints
+from riffle_server.storage.access import Storage, remote_protocol
+from riffle_server.storage.cache.cache import Cache
+from riffle_server.storage.files import File, FileChanged, FileInfo
+
+
+@dataclass(frozen=True)
+class ScannedShard:
+    listed: ListedShard
+    scan: Scan
+    digest: str  # of its size and content, wherever it lies
+    digest_is_thorough: bool  # it would show an edit anywhere in the shard, not only where it was sampled
+    for_packing: bool
+    damage: str = ""  # why `on_error: skip` leaves it out
+
+    @cached_property
+    def first_rows(self) -> Ints:
+        """The number of each piece's first row, and then the number of rows."""
+        return np.append(0, np.cumsum(self.scan.each_piece("rows") - self.scan.each_piece("unfinished")))
+
+    @property
+    def rows(self) -> int:
+        return int(self.first_rows[-1])
+
+    @cached_property
+    def format(self) -> Format:
+        return find_format(self.listed.format)
+
+    @cached_property
+    def cache_key(self) -> str:
+        return _cache_key(self.listed, self.for_packing)
+
+
+def open_shard(listed: ListedShard, storage: Storage) -> Shard:
+    return Shard(storage.file(listed.file), {role: storage.file(info) for role, info in listed.companions.items()})
+
+
+@dataclass(frozen=True, slots=True)
+class ScanTask:
+    listed: ListedShard
+    storage: Mapping[str, Any]
+    for_packing: bool
+    skip_damaged: bool = False
+
+    @property
+    def is_local(self) -> bool:
+        return remote_protocol(self.listed.file.path) is None
+
+    def cached(self, cache: Cache) -> ScannedShard | None:
+        record = cache.get("scans", _cache_key(self.listed, self.for_packing))
+        if record is None:
+            return None
+        header, (schema, pieces) = records.decode(record)
+        table = np.frombuffer(pieces, "<i8").reshape(-1, len(Piece._fields))
+        scan = Scan(_read_schema(schema), table, header["details"], mappable=header["mappable"])
+        return ScannedShard(self.listed, scan, header["digest"], header["thorough"], self.for_packing)
+
+    def run(self, cache: Cache) -> ScannedShard:
+        try:
+            shard = self.scan()
+        except DataError as error:
+            if not (self.skip_damaged and is_damage(error)):
+                raise
+            return ScannedShard(self.listed, Scan.of(pa.schema([]), []), "damaged", True, self.for_packing, str(error))
+        header = {
+            "details": shard.scan.details,
+            "mappable": shard.scan.mappable,
+            "digest": shard.digest,
+            "thorough": shard.digest_is_thorough,
+        }
+        parts = shard.scan.schema.serialize().to_pybytes(), shard.scan.pieces.astype("<i8").tobytes()
+        cache.put("scans", shard.cache_key, records.encode(header, *parts))
+        return shard
+
+    def scan(self) -> ScannedShard:
+        reader, shard = find_format(self.listed.format), open_shard(self.listed, Storage(self.storage))
+        try:
+            if self.for_packing and isinstance(reader, TokenFormat):
+                scan = reader.scan_for_packing(shard)
+            else:
+                scan = reader.scan(shard)
+        except (RiffleError, MemoryError):
+            raise
+        except Exception as error:
+            raise unreadable(shard.file, reader, error) from error
+        files = [] if scan.digest_covers_all else [shard.file]
+        files += [shard.companions[role] for role in sorted(shard.companions)]
+        digest = hashlib.sha256(scan.digest)
+        for file in files:
+            _sample(file, digest)
+        thorough = all(file.size <= DIGEST_WHOLE_BYTES for file in files)
+        scan = replace(scan, schema=_read_schema(scan.schema.remove_metadata().serialize().to_pybytes()))
+        return ScannedShard(self.listed, scan, digest.hexdigest()[:32], thorough, self.for_packing)
+
+
+def is_damage(error: DataError) -> bool:
+    """Whether `on_error: skip` may leave the shard out. One that is being written to may be sound."""
+    return not isinstance(error, FileChanged)
+
+
+def unreadable(file: File, reader: Format, error: Exception) -> DataError:
+    return DataError(
+        f"{file.path} could not be read as {reader.name} ({type(error).__name__}: {error}). "
+        "Replace the file, or set `format` if it is of another kind."
+    )
+
+
+def checked_again(shard: ScannedShard, options: Mapping[str, Any]) -> ListedShard:
+    """The shard's files as they are now, if only their times or ETags have changed."""
+    storage = Storage(options)
+    fix = "Restore it, or resume with `accept_changes: [data]` to start a new pass of its source."
+
+    def again(info: FileInfo) -> FileInfo:
+        found = storage.stat(info.path)
+        if found is None:
+            raise FileChanged(f"shard {storage.file(info).path} has vanished since it was scanned. {fix}")
+        return found
+
+    companions = {role: again(info) for role, info in shard.listed.companions.items()}
+    listed = replace(shard.listed, file=again(shard.listed.file), companions=companions)
+    path = storage.file(listed.file).path
+    try:
+        same = ScanTask(listed, options, shard.for_packing).scan().digest == shard.digest
+    except DataError as error:
+        raise FileChanged(f"shard {path} has changed since it was scanned, and is damaged: {error} {fix}") from None
+    if not same:
+        raise FileChanged(f"shard {path} has changed since it was scanned. {fix}")
+    if not shard.digest_is_thorough:
+        raise FileChanged(
+            f"shard {path} was written to since it was scanned, and is too large to compare in full. "
+            "If its content is the same, resume from your last checkpoint."
+        )
+    return listed
+
+
+def _sample(file: File, digest: Any) -> None:
+    digest.update(file.size.to_bytes(8, "little"))
+    if file.size > DIGEST_WHOLE_BYTES:
+        for start in (0, file.size // 2, file.size - DIGEST_SAMPLE_BYTES):
+            digest.update(file.read(start, start + DIGEST_SAMPLE_BYTES))
+    elif file.size:
+        digest.update(file.read(0, file.size))
+
+
+def _cache_key(listed: ListedShard, for_packing: bool) -> str:
+    reader = find_format(listed.format)
+    files = [(info.path, info.size, info.version) for info in (listed.file, *listed.companions.values())]
+    return records.cache_key(
+        files, reader.name, reader.version, reader.options, for_packing and isinstance(reader, TokenFormat)
+    )
+
+
+@lru_cache(256)  # thousands of shards then share one object
+def _read_schema(serialized: bytes) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(serialized))

@@ -1,0 +1,169 @@
+"""A snapshot: one split of one source as it was scanned. It knows each block's length, and reads blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from riffle_server.catalog.index import records
+from riffle_server.catalog.index.blocks import Blocks
+from riffle_server.catalog.index.disagreements import disagreements
+from riffle_server.catalog.index.parts import Part, ShardParts
+from riffle_server.catalog.index.pieces import PieceReader
+from riffle_server.formats.base import TokenFormat
+from riffle_server.order.keys import Ints
+from riffle_server.recipe.values import Pack
+from riffle_server.stages.pack_layout import packed_lengths
+from riffle_server.storage.access import remote_protocol
+from riffle_server.storage.cache.cache import Cache
+
+
+class Documents(NamedTuple):
+    """The rows of a block, in order."""
+
+    shards: Ints
+    rows: Ints  # their numbers in their shards
+    skips: Ints  # tokens of the row that earlier blocks hold
+    lengths: Ints  # stored tokens; 0 unless tokens are counted
+    ends_with_eos: Ints
+
+    def packed_lengths(self, pack: Pack) -> Ints:
+        return packed_lengths(pack, self.lengths, self.ends_with_eos)
+
+
+@dataclass(frozen=True)
+class BlockReader:
+    """Threads may share it."""
+
+    pieces: PieceReader
+    shards: Sequence[ShardParts]
+    blocks: Blocks
+    cache: Cache
+    eos: int | None  # what packing appends to each document
+
+    def rows(self, block: int, columns: tuple[str, ...], mapped: bool = False) -> Iterator[list[pa.Array]]:
+        for shard, part in self.blocks.parts_of(block):
+            for _, arrays in self.shards[shard].read(self.cache, part, columns, mapped):
+                yield arrays
+
+    def unfinished(self, block: int) -> Ints:
+        """The places in the block of documents that go on in another part."""
+        if not self.blocks.unfinished[block]:
+            return np.empty(0, np.int64)
+        parts = self.blocks.parts_of(block)
+        flags = [self.shards[shard].shard.scan.piece(part.piece).unfinished for shard, part in parts]
+        places: Ints = (np.cumsum([part.rows for _, part in parts]) - 1)[np.array(flags, bool)]
+        return places
+
+    def documents(self, block: int) -> Documents:
+        found = [self._documents(shard, part) for shard, part in self.blocks.parts_of(block)]
+        return Documents(*(np.concatenate(each) for each in zip(*found, strict=True)))
+
+    def check(self, block: int) -> None:
+        """Raises unless the block's shards are still what was scanned."""
+        for shard in {shard for shard, _ in self.blocks.parts_of(block)}:
+            self.pieces.check(self.shards[shard].shard)
+
+    def path(self, shard: int) -> str:
+        return self.pieces.open(self.shards[shard].shard).file.path
+
+    def _documents(self, number: int, part: Part) -> Documents:
+        shard = self.shards[number]
+        if shard.tokens:
+            rows, lengths = shard.lengths(self.cache, part)
+        else:
+            rows = np.concatenate([numbers for numbers, _ in shard.read(self.cache, part, ())])
+            lengths = np.zeros_like(rows)
+        piece = shard.shard.scan.piece(part.piece)
+        skips, ends_with_eos = np.zeros_like(rows), np.full_like(rows, self.eos is not None)
+        skips[0] = piece.skip
+        ends_with_eos[-1] &= not piece.unfinished
+        return Documents(np.full_like(rows, number), rows, skips, lengths, ends_with_eos)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    reader: BlockReader
+    block_samples: Ints  # none is 0
+    block_numbers: Ints  # in `reader.blocks`: a block of empty documents packs to nothing, and is left out
+    real_tokens: int  # that a pass delivers, `eos` included and padding not
+    token_bounds: tuple[int, int]
+    companions: tuple[str, ...]  # columns that are packed with the tokens
+    tokenized_bytes: int
+    damage: tuple[str, ...]  # why each shard that `on_error: skip` leaves out is left out
+
+    @cached_property
+    def samples(self) -> int:
+        return int(self.block_samples.sum())
+
+    @cached_property
+    def rows(self) -> int:
+        return int(self.reader.blocks.rows.sum() - self.reader.blocks.unfinished.sum())
+
+    @property
+    def token_column(self) -> str | None:
+        return self.reader.shards[0].tokens
+
+    @cached_property
+    def tokens(self) -> int | None:
+        """None where they were not counted."""
+        return int(self.reader.blocks.tokens.sum()) if self.token_column else None
+
+    @cached_property
+    def block_bytes(self) -> Ints:
+        return self.reader.blocks.sizes[self.block_numbers]
+
+    @cached_property
+    def size(self) -> int:
+        return int(self.block_bytes.sum())
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.reader.pieces.steps.schema
+
+    @property
+    def shard_count(self) -> int:
+        return len(self.reader.shards)
+
+    @cached_property
+    def is_local(self) -> bool:
+        return all(remote_protocol(each.shard.listed.file.path) is None for each in self.reader.shards)
+
+    @cached_property
+    def is_mappable(self) -> bool:
+        """Whether blocks can be views of the files. Filtering, making and widening columns all copy."""
+        pieces = self.reader.pieces
+        if pieces.steps.tokenizer or pieces.source.templates or not self.is_local:
+            return False
+        shards = [each for each in self.reader.shards if not each.is_left_out]
+        types = {field.name: field.type for field in pieces.stored}
+        schemas = {id(each.shard.scan.schema): each.shard.scan.schema for each in shards}.values()
+        as_stored = all(field.type == types.get(field.name, field.type) for schema in schemas for field in schema)
+        return as_stored and all(each.is_whole and each.shard.scan.mappable for each in shards)
+
+    @cached_property
+    def is_token_files(self) -> bool:
+        return all(isinstance(each.shard.format, TokenFormat) for each in self.reader.shards)
+
+    @cached_property
+    def notes(self) -> tuple[str, ...]:
+        damaged = (f"Left out a damaged shard: {cause}" for cause in self.damage)
+        return *damaged, *disagreements(self.reader.pieces.source, [each.shard for each in self.reader.shards])
+
+    @cached_property
+    def shard_facts(self) -> list[tuple[str, int, int, str]]:
+        """Name, size, rows and digest of each shard: the same for a copy, wherever it lies."""
+        shards = [each.shard for each in self.reader.shards]
+        return [(shard.listed.name, shard.listed.file.size, shard.rows, shard.digest) for shard in shards]
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        tokenizer = self.reader.pieces.steps.tokenizer
+        counts = records.digest_of_bytes(self.block_samples.astype("<i8").tobytes())
+        tokenizing = tokenizer and (tokenizer.digest, tokenizer.eos)
+        return bytes.fromhex(records.digest_of(self.shard_facts, counts, tokenizing))[:12]

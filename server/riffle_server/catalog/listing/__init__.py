@@ -1,0 +1,1 @@
+"""From a source's paths to its shards."""

@@ -1,0 +1,58 @@
+"""What a shard's path gives it: a name that holds wherever the data is copied, and hive partition columns."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from urllib.parse import unquote
+
+from riffle_server.catalog.listing.finder import Found
+from riffle_server.catalog.listing.patterns import shared_start
+from riffle_server.recipe.paths import shown
+
+Partition = dict[str, int | str | None]
+
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def shard_names(shards: Sequence[Found]) -> list[str]:
+    """Names below each shard's root, led by the fewest of the root's own last parts that make them all differ."""
+    roots = {root: [part for part in shown(root).split("/") if part] for root in {shard.root for shard in shards}}
+    names = [shard.relative for shard in shards]
+    for count in range(1, max(map(len, roots.values()), default=0) + 1):
+        if len(set(names)) == len(names):
+            break
+        names = ["/".join([*roots[shard.root][-count:], shard.relative]) for shard in shards]
+    return [_as_utf8(name) for name in names]
+
+
+def partitions(splits: Sequence[Sequence[Found]]) -> list[Partition]:
+    """The columns of each shard of each split in turn. All get the same keys, typed as pyarrow types them."""
+    found = [values for shards in splits for values in _partition_texts(shards)]
+    keys = dict.fromkeys(key for values in found for key in values)
+    integers = {
+        key for key in keys if all(_is_int32(text) for values in found if (text := values.get(key)) is not None)
+    }
+    return [
+        {key: int(text) if (text := values.get(key)) is not None and key in integers else text for key in keys}
+        for values in found
+    ]
+
+
+def _partition_texts(shards: Sequence[Found]) -> Iterator[dict[str, str | None]]:
+    """The key=value folders below the deepest folder that holds all roots."""
+    roots = {root: root.split("/") for root in {shard.root for shard in shards}}
+    shared = len(shared_start(roots.values()))
+    for shard in shards:
+        folders = [*roots[shard.root][shared:], *shard.relative.split("/")[:-1]]
+        pairs = (_as_utf8(folder).split("=", 1) for folder in folders if folder.find("=") > 0)
+        yield {unquote(key): None if text == _HIVE_NULL else unquote(text) for key, text in pairs}
+
+
+def _as_utf8(name: str) -> str:
+    """A name read under an ASCII locale, as a UTF-8 one gives it."""
+    return name.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
+
+
+def _is_int32(text: str) -> bool:
+    return re.fullmatch(r"-?[0-9]{1,20}", text) is not None and -(2**31) <= int(text) < 2**31

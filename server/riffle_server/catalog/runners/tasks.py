@@ -1,0 +1,90 @@
+"""Runs the work of a scan, one task for each shard, and counts it for whoever shows progress."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol, TypeVar
+
+from riffle_server.storage.cache.cache import Cache
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Task(Protocol[T_co]):
+    """Work on one shard. It can be pickled, so another machine may run it."""
+
+    @property
+    def is_local(self) -> bool: ...
+
+    def cached(self, cache: Cache) -> T_co | None: ...
+
+    def run(self, cache: Cache) -> T_co: ...
+
+
+class Progress:
+    """What a scan has done so far. Any thread may read or add to it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.activity = ""
+        self.done = self.total = 0  # shards
+        self.cancelled = False
+
+    def expect(self, activity: str, shards: int) -> None:
+        with self._lock:
+            self.activity = activity
+            self.total += shards
+
+    def count(self) -> None:
+        with self._lock:
+            self.done += 1
+
+
+class Runner(Protocol):
+    def run(self, tasks: Sequence[Task[T]], cache: Cache, activity: str, progress: Progress) -> list[T]:
+        """The results of the tasks, in order. The first that fails, in order, raises."""
+
+
+class ThreadRunner:
+    """Each scan feeds the pool a few tasks at a time, so that a short scan is not queued behind a long one."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(128, "scan")
+
+    def run(self, tasks: Sequence[Task[T]], cache: Cache, activity: str, progress: Progress) -> list[T]:
+        results: list[Any] = [None] * len(tasks)
+        failures: dict[int, BaseException] = {}
+        waiting = iter(range(len(tasks)))
+        progress.expect(activity, len(tasks))
+
+        def work() -> None:
+            while not failures and (index := next(waiting, None)) is not None:
+                try:
+                    results[index] = self._finish(tasks[index], cache, progress)
+                except BaseException as error:
+                    failures[index] = error
+
+        threads = CORES if all(task.is_local for task in tasks) else 32
+        others = [self._pool.submit(work) for _ in range(min(threads, len(tasks)) - 1)]
+        work()
+        for other in others:
+            if not other.cancel():
+                other.result()
+        if failures:
+            raise failures[min(failures)]
+        return results
+
+    def _finish(self, task: Task[T], cache: Cache, progress: Progress) -> T:
+        if progress.cancelled:
+            raise InterruptedError("the scan was cancelled")
+        result = task.cached(cache)
+        if result is None:
+            result = task.run(cache)
+        progress.count()
+        return result

@@ -1,0 +1,1 @@
+"""A consumer's spans: planning, gathering and framing."""

@@ -1,0 +1,241 @@
+"""Makes one consumer's spans: plans ahead, prefetches their blocks, waits for them and gathers."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, TypeVar, cast
+
+import numpy as np
+
+from riffle_server.blocks.shelf import Claim, Needs
+from riffle_server.delivery.engine import Engine, mean_sample_bytes, window_bytes
+from riffle_server.delivery.gather import Block, Columns, gather
+from riffle_server.delivery.in_place import Extent, announce
+from riffle_server.delivery.payload import Payload, gather_payload, in_place_payload
+from riffle_server.delivery.replicas import ReplicaAssignment
+from riffle_server.delivery.spans import ConsumerId, Span, SpanCutter
+from riffle_server.order.keys import Ints
+from riffle_server.order.samples import MAX_SPAN_POSITIONS, Samples
+from riffle_server.order.steps import Mark
+from riffle_server.order.window import ROW_BITS
+from riffle_server.run.run_order import RunOrder
+
+T = TypeVar("T")
+U = TypeVar("U")
+_PLANS_AT_ONCE = 6  # the first batch should not wait for all the planning
+_MOST_PLANS = 64
+
+
+@dataclass(slots=True)
+class Table:
+    columns: Columns
+    sources: Ints  # of all its rows, by their numbers in the contents
+    places: Ints | None  # of the rows that this replica gives, unless it gives all
+    needs: Needs
+    extents: list[list[Extent]] | None = None  # of each row, if no blocks are needed
+    payload: Payload | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    span: Span
+    tables: list[Table]
+    size: int  # about how many bytes all the job's consumers take meanwhile
+
+
+class SpanProducer(Generic[T]):
+    """`finish` turns a gathered span into what is sent. It runs in a gathering thread, for one span at a time."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        run_order: RunOrder,
+        mark: Mark,
+        consumer_id: ConsumerId,
+        finish: Callable[[Span, list[Table]], T],
+    ) -> None:
+        self._engine, self._run_order, self._consumer_id, self._finish = engine, run_order, consumer_id, finish
+        self._shelf = engine.shelf(run_order)
+        self._claim = Claim(run_order, mark, mark, consumer_id.world_size * consumer_id.workers)
+        self._plans: deque[_Plan] = deque()
+        self._planned_bytes = self._lead = 0  # of the job's samples, over all its consumers
+        self._span_steps = 1
+        self._first_sample_bytes = mean_sample_bytes(run_order, mark)
+        self._sample_bytes = mark.phase, self._first_sample_bytes
+        self._cutter: SpanCutter | None = None
+        self._share: ReplicaAssignment | None = None
+
+    def start(self, skip: int, span_steps: int, share: ReplicaAssignment | None = None, prefetch: bool = True) -> None:
+        # The first span lies well within one window, yet touches most of it, so that the second does not stall.
+        step_bytes = self._first_sample_bytes * max(
+            self._run_order.rules.widths or (self._run_order.steps.global_batch,)
+        )
+        opening = window_bytes(self._run_order) // 64 // (step_bytes * self._consumer_id.workers)
+        first_steps = max(1, min(span_steps, opening)) if prefetch else span_steps
+        self._cutter = SpanCutter(self._run_order, self._claim.head, self._consumer_id, skip, first_steps)
+        self._span_steps, self._share = span_steps, share
+        self._lead = self._engine.budget.prefetch * (len(share.replicas) if share else 1) if prefetch else 0
+        self._claim.in_order = prefetch
+        self._shelf.claims.add(self._claim)
+
+    def touch(self) -> None:
+        """The consumer is alive, so its blocks should stay."""
+        self._claim.active_at = time.monotonic()
+
+    def close(self) -> None:
+        self._shelf.claims.discard(self._claim)
+
+    async def next(self) -> T:
+        self.touch()
+        return await self._complete(self._next_plan)
+
+    async def fetch(self, positions: Ints) -> T:
+        """The samples at any positions from the feed's mark on, as one table."""
+        mark = self._claim.head
+
+        def plan() -> _Plan:
+            rising = np.argsort(positions)
+            samples = self._run_order.order.samples(mark.phase, positions[rising]).take(np.argsort(rising))
+            return self._plan(Span(mark, mark, False, tables=[samples]))
+
+        return await self._complete(plan)
+
+    async def _complete(self, next_plan: Callable[[], _Plan]) -> T:
+        def attempt() -> tuple[_Plan, list[T]]:
+            plan = next_plan()
+            for table in plan.tables:
+                if table.extents:
+                    table.payload = in_place_payload(table.columns, table.extents)
+                    continue
+                blocks = list(map(self._shelf.blocks.get, table.needs.keys))
+                if all(blocks):
+                    self._gather(table, cast(list[Block], blocks))
+            if all(table.payload for table in plan.tables):
+                return plan, [self._finish(plan.span, plan.tables)]
+            if self._lead:  # there is time, and storage should not idle once these blocks have come
+                self._plan_ahead(_MOST_PLANS)
+            return plan, []
+
+        # One trip to a thread is enough when the blocks are there.
+        plan, finished = await self._in_thread(attempt)
+        if finished:
+            return finished[0]
+        for table in plan.tables:
+            if table.payload is None and self._engine.cache.is_full:
+                async with self._shelf.when_full:
+                    await self._load_and_gather(table)
+            elif table.payload is None:
+                await self._load_and_gather(table)
+        return await self._in_thread(lambda: self._finish(plan.span, plan.tables))
+
+    def _next_plan(self) -> _Plan:
+        self._plan_ahead(_PLANS_AT_ONCE)
+        plan = self._plans.popleft()
+        self._planned_bytes -= plan.size
+        self._claim.head = plan.span.before
+        return plan
+
+    def _plan_ahead(self, most: int) -> None:
+        for _ in range(most):
+            has_lead = len(self._plans) > 1 and self._planned_bytes - self._plans[0].size >= self._lead
+            if has_lead or len(self._plans) >= (_MOST_PLANS if self._lead else 1):
+                break
+            self._plans.append(self._cut())
+            self._planned_bytes += self._plans[-1].size
+            for table in self._plans[-1].tables:
+                if table.extents:
+                    announce(table.extents)
+                else:
+                    self._engine.loader.prefetch(self._shelf, table.needs.keys)
+
+    def _cut(self) -> _Plan:
+        cutter = self._cutter
+        assert cutter
+        if cutter.mark.phase is not self._sample_bytes[0]:
+            self._sample_bytes = cutter.mark.phase, mean_sample_bytes(self._run_order, cutter.mark)
+        # Spans were sized for the first phase. In one with larger samples they hold fewer steps.
+        sample_bytes = self._sample_bytes[1]
+        cutter.span_steps = min(cutter.span_steps, max(1, self._span_steps * self._first_sample_bytes // sample_bytes))
+        span = cutter.next()
+        cutter.span_steps, self._claim.tail = self._span_steps, cutter.mark
+        positions = int(span.steps.rows.sum()) * self._consumer_id.world_size * self._consumer_id.workers
+        # Tiny samples count for more, so that the lead stays within the positions that the order keeps.
+        return self._plan(span, positions * max(sample_bytes, self._lead // (2 * MAX_SPAN_POSITIONS)))
+
+    def _plan(self, span: Span, size: int = 0) -> _Plan:
+        return _Plan(span, [self._table(samples) for samples in span.tables], size)
+
+    def _table(self, samples: Samples) -> Table:
+        sources, places = self._run_order.source_numbers[samples.sources], None
+        if self._share:
+            places = np.flatnonzero(self._share.owns(samples.addresses >> ROW_BITS))
+            samples = samples.take(places)
+        table = Table(self._shelf.columns[sources[0]], sources, places, self._shelf.needs(self._run_order, samples))
+        if self._shelf.in_place:
+            table.extents = self._shelf.in_place.rows(samples.addresses)
+        return table
+
+    def _gather(self, table: Table, blocks: Sequence[Block]) -> None:
+        keys, which, rows = table.needs
+        if self._shelf.has_mapped_blocks:  # copied first, so that the check covers what is sent
+            self._shelf.check_mapped(keys)
+            blocks = [Block(table.columns, [gather(table.columns, blocks, which, rows)])]
+            which, rows = np.zeros_like(which), np.arange(len(rows), dtype=np.int64)
+            self._shelf.check_mapped(keys)
+        table.payload = gather_payload(table.columns, blocks, which, rows)
+
+    async def _load_and_gather(self, table: Table) -> None:
+        keys, which, rows = table.needs
+        blocks = list(map(self._shelf.blocks.get, keys))
+        groups = self._groups([index for index, block in enumerate(blocks) if block is None], keys)
+        for group in groups:
+            loaded = await self._load([keys[index] for index in group])
+            if len(groups) > 1:  # too many to hold if the cache has no room: keep only the wanted rows of each group
+                chosen = np.flatnonzero(np.isin(which, group))
+                places = np.searchsorted(group, which[chosen])
+                extract = await self._in_thread(partial(gather, table.columns, loaded, places, rows[chosen]))
+                loaded, rows[chosen] = [Block(table.columns, [extract])] * len(group), np.arange(len(chosen))
+            for index, block in zip(group, loaded, strict=True):
+                blocks[index] = block
+        await self._in_thread(lambda: self._gather(table, cast(list[Block], blocks)))
+
+    def _groups(self, indexes: list[int], keys: list[int]) -> list[list[int]]:
+        groups: list[list[int]] = []
+        room = 0
+        for index in indexes:
+            size = self._shelf.estimate(keys[index])
+            if size > room:
+                groups.append([])
+                room = self._engine.budget.blocks // 4
+            groups[-1].append(index)
+            room -= size
+        return groups
+
+    async def _load(self, keys: list[int]) -> list[Block]:
+        futures = self._engine.loader.need(self._shelf, keys)
+        for future in reversed(futures):  # the last is likely to land last, so this seldom wakes twice
+            if not future.done():
+                await _landing(future)
+            if future.exception():
+                break
+        self.touch()
+        failure = next((future.exception() for future in futures if future.done() and future.exception()), None)
+        if failure:
+            raise failure
+        return [future.result() for future in futures]
+
+    def _in_thread(self, work: Callable[[], U]) -> asyncio.Future[U]:
+        return asyncio.get_running_loop().run_in_executor(self._engine.gatherers, work)
+
+
+async def _landing(future: Future[Block]) -> None:
+    """Waits for a load without the power to cancel it, since other consumers share it."""
+    loop, landed = asyncio.get_running_loop(), asyncio.Event()
+    future.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(landed.set))
+    await landed.wait()

@@ -1,0 +1,120 @@
+"""Cuts a consumer's steps into spans, and says which samples of which blocks each needs. No I/O."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from riffle import RecipeError
+from riffle_server.order.keys import Ints
+from riffle_server.order.samples import Samples
+from riffle_server.order.steps import Mark, OutOfReach
+from riffle_server.run.run_order import RunOrder
+from riffle_server.stages.ranges import spread
+
+
+@dataclass(frozen=True, slots=True)
+class ConsumerId:
+    """A consumer's part of each step, and of the steps."""
+
+    rank: int = 0
+    world_size: int = 1
+    worker: int = 0
+    workers: int = 1
+    pad: bool = False
+
+
+class StepTable(NamedTuple):
+    """One entry for each step, as the protocol's Span describes them."""
+
+    positions: Ints
+    samples: Ints
+    rows: Ints
+    ends: Ints
+    tables: Ints
+
+
+_NO_STEPS = StepTable(*[np.empty(0, np.int64)] * 5)
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    before: Mark  # at its first step
+    after: Mark  # after its last
+    ends_epoch: bool
+    steps: StepTable = _NO_STEPS
+    tables: list[Samples] = field(default_factory=list)  # one, or one for each source if each step holds one source
+
+
+class SpanCutter:
+    """The endless spans of one consumer. The checkpoints after a span's steps differ only in step and position."""
+
+    def __init__(self, run_order: RunOrder, mark: Mark, consumer_id: ConsumerId, skip: int, span_steps: int) -> None:
+        self._run_order, self._consumer_id = run_order, consumer_id
+        self.span_steps = span_steps  # the most in the next span
+        self.mark, self._skip = mark, skip
+
+    def next(self) -> Span:
+        try:
+            span = self._cut()
+        except OutOfReach as error:
+            raise RecipeError(str(error)) from None
+        self.mark, self._skip = (
+            span.after,
+            self._consumer_id.worker if span.ends_epoch else self._consumer_id.workers - 1,
+        )
+        return span
+
+    def _cut(self) -> Span:
+        run_order, mark, stride = self._run_order, self.mark, self._consumer_id.workers
+        left = run_order.steps.left(mark)
+        if self._skip >= left:
+            return Span(mark, *run_order.advance(mark, left))
+        if self._skip:
+            mark = run_order.advance(mark, self._skip)[0]
+        alike = min(left - self._skip - 1, run_order.steps.left_in_phase(mark))
+        offsets = np.arange(0, max(1, min(alike, self.span_steps * stride)), stride, dtype=np.int64)
+        after, ends_epoch = run_order.advance(mark, int(offsets[-1]) + 1)
+        lay_out = self._one_source_each if run_order.steps.single_source else self._mixed
+        return Span(mark, after, ends_epoch, *lay_out(mark, offsets))
+
+    def _mixed(self, mark: Mark, offsets: Ints) -> tuple[StepTable, list[Samples]]:
+        size = self._run_order.steps.global_batch
+        starts = mark.position + offsets * size
+        counts = np.minimum(size, self._run_order.steps.epoch_end(mark) - starts)
+        steps = self._own_part(starts, counts, size, np.empty(0, np.int64))
+        return steps, [self._run_order.order.samples(mark.phase, _positions(steps))]
+
+    def _one_source_each(self, mark: Mark, offsets: Ints) -> tuple[StepTable, list[Samples]]:
+        order = self._run_order.order
+        sources, draws, counts = order.source_steps(mark.phase, mark.step, mark.step + int(offsets[-1]) + 1)
+        starts = (mark.position + np.cumsum(counts) - counts)[offsets]
+        present, tables = np.unique(sources[offsets], return_inverse=True)
+        widths = self._run_order.timeline.stretch(mark.phase).widths[sources[offsets]]
+        steps = self._own_part(starts, counts[offsets], widths, tables)
+        row_draws = _positions(steps) + np.repeat(draws[offsets] - starts, steps.rows)
+        row_tables = np.repeat(tables, steps.rows)
+        return steps, [
+            order.samples_of(source, row_draws[row_tables == n]) for n, source in enumerate(present.tolist())
+        ]
+
+    def _own_part(self, starts: Ints, counts: Ints, full: Ints | int, tables: Ints) -> StepTable:
+        """The ranks share each step evenly. A rank that is left with nothing gets a filler."""
+        consumer_id = self._consumer_id
+        each, extra = np.divmod(counts, consumer_id.world_size)
+        samples = each + (consumer_id.rank < extra)
+        positions = np.where(
+            samples > 0, starts + consumer_id.rank * each + np.minimum(consumer_id.rank, extra), starts + counts - 1
+        )
+        rows = np.maximum(samples, full // consumer_id.world_size if consumer_id.pad else 1)
+        return StepTable(positions, samples, rows, starts + counts, tables)
+
+
+def _positions(steps: StepTable) -> Ints:
+    positions = spread(steps.positions, steps.rows)
+    if (steps.rows == steps.samples).all():
+        return positions
+    is_filler = positions >= np.repeat(steps.positions + steps.samples, steps.rows)
+    return np.where(is_filler, np.repeat(steps.ends - 1, steps.rows), positions)

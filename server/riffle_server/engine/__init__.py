@@ -1,1 +1,0 @@
-"""From positions to samples: the block cache, prefetching and gathering."""

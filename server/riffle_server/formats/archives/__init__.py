@@ -1,0 +1,1 @@
+"""Shards that hold samples end to end: WebDataset and MDS."""

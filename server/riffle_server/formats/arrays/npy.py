@@ -1,0 +1,275 @@
+"""NumPy's .npy and .npz files. The first axis holds the rows, and pieces' `start` and `stop` are row numbers."""
+
+from __future__ import annotations
+
+import io
+import math
+import struct
+import threading
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from riffle import DataError, RecipeError
+from riffle_server.formats.arrays.named_arrays import check_names, choose_columns, is_named, names_option
+from riffle_server.formats.base import Format, Piece, Scan, Shard
+from riffle_server.formats.columnar import damaged
+from riffle_server.formats.limits import MAX_COLUMNS, MAX_ROW_BYTES, READ_BATCH_BYTES
+from riffle_server.formats.tensors import (
+    Array,
+    arrow_type,
+    batch_rows,
+    cut_rows,
+    dtype_from_json,
+    dtype_to_json,
+    is_plain_number,
+    is_viewable,
+    rows_of,
+    spans,
+    to_arrow,
+)
+from riffle_server.storage.files import File
+
+MAGIC = b"\x93NUMPY"
+MAX_HEADER_BYTES = 1 << 18
+HEADER_BUFFER_BYTES = 16 << 10
+LANE_BYTES = 64 << 10  # in Fortran order, a piece takes at least this much from each place that it touches
+MAX_DEFLATE_RATIO = 1032  # the most that the method can reach
+
+_parsing = threading.Lock()  # NumPy parses headers with `ast`, which threads cannot share before Python 3.11.8
+
+
+class _Stored(NamedTuple):
+    """One array in a file. As a list it is JSON, for a scan's details."""
+
+    dtype: Any  # as dtype_to_json gives it
+    shape: list[int]
+    fortran: bool
+    offset: int  # of the values: in the file, or in the member if it is deflated
+    deflated_member: str | None = None
+
+    @property
+    def item_bytes(self) -> int:
+        return dtype_from_json(self.dtype).itemsize
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.item_bytes
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the file holds its rows end to end, as Arrow would."""
+        return not self.deflated_member and not self.fortran and is_plain_number(dtype_from_json(self.dtype))
+
+    @property
+    def is_mappable(self) -> bool:
+        return self.is_plain and is_viewable(dtype_from_json(self.dtype), self.offset)
+
+
+class Npy(Format):
+    """One array: a column, or a column for each field if it is a plain table of records."""
+
+    name = "npy"
+    option_names = ("column",)
+
+    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(options)
+        self._column = self.options.get("column", "array")
+        if not isinstance(self._column, str) or not self._column:
+            raise RecipeError(f"option column of format npy is {self._column!r}. Give a name, as in `column: image`.")
+
+    def scan(self, shard: Shard) -> Scan:
+        file = shard.file
+        with _reporting_damage(file, "a NumPy array"), file.open(HEADER_BUFFER_BYTES) as stream:
+            stored = _read_header(stream, file.size)
+            if not stored.shape:
+                raise ValueError("it holds one value, not rows")
+            kind = arrow_type(dtype_from_json(stored.dtype), stored.shape[1:])
+            has_fields = isinstance(stored.dtype, dict) and len(stored.shape) == 1 and "column" not in self.options
+            schema = pa.schema(list(kind) if has_fields else [(self._column, kind)])
+            details = {"array": list(stored), "has_fields": has_fields}
+            return Scan.of(schema, _cut([stored], file), details, mappable=stored.is_mappable)
+
+    def row_offsets(self, scan: Scan) -> Mapping[str, int]:
+        stored = _Stored(*scan.details["array"])
+        return {self._column: stored.offset} if stored.is_plain else {}
+
+    def read(self, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        schema, has_fields = pa.schema([scan.schema.field(name) for name in columns]), scan.details["has_fields"]
+        with _reporting_damage(shard.file, "a NumPy array"):
+            for rows in _batches(shard.file, _Stored(*scan.details["array"]), piece):
+                arrays = [to_arrow(rows[field.name] if has_fields else rows, field.type) for field in schema]
+                yield pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+
+class Npz(Format):
+    """A zip file of arrays. Those that share a first dimension are the columns."""
+
+    name = "npz"
+    option_names = ("arrays",)
+
+    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(options)
+        self._names = names_option(self.options.get("arrays"), self.name, "arrays")
+
+    def scan(self, shard: Shard) -> Scan:
+        file = shard.file
+        with _reporting_damage(file, "a NumPy archive"), file.open(HEADER_BUFFER_BYTES) as stream:
+            found = {name: stored for name, stored in self._members(file, stream) if stored.shape}
+            shapes = {name: (tuple(stored.shape), stored.item_bytes) for name, stored in found.items()}
+            chosen = {name: found[name] for name in choose_columns(shapes, self._names, file.path, self.name, "arrays")}
+            fields = [(name, arrow_type(dtype_from_json(it.dtype), it.shape[1:])) for name, it in chosen.items()]
+            pieces = _cut(list(chosen.values()), file) if chosen else []
+        details = {name: list(stored) for name, stored in chosen.items()}
+        return Scan.of(pa.schema(fields), pieces, details, mappable=all(it.is_mappable for it in chosen.values()))
+
+    def row_offsets(self, scan: Scan) -> Mapping[str, int]:
+        arrays = {name: _Stored(*stored) for name, stored in scan.details.items()}
+        return {name: stored.offset for name, stored in arrays.items() if stored.is_plain}
+
+    def read(self, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        schema = pa.schema([scan.schema.field(name) for name in columns])
+        with _reporting_damage(shard.file, "a NumPy archive"):
+            for parts in zip(
+                *(_batches(shard.file, _Stored(*scan.details[name]), piece) for name in columns), strict=True
+            ):
+                yield pa.RecordBatch.from_arrays(list(map(to_arrow, parts, schema.types)), schema=schema)
+
+    def _members(self, file: File, stream: IO[bytes]) -> Iterator[tuple[str, _Stored]]:
+        archive = zipfile.ZipFile(stream)
+        if len(archive.infolist()) > MAX_COLUMNS:
+            raise ValueError(f"it has over {MAX_COLUMNS:,} arrays")
+        check_names(self._names, [name.removesuffix(".npy") for name in archive.namelist()], file.path, "arrays")
+        for member in archive.infolist():
+            name = member.filename.removesuffix(".npy")
+            if self._names and not is_named(name, self._names):
+                continue
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or member.flag_bits & 1:
+                raise ValueError(f"{name!r} is encrypted, or compressed in a way that NumPy does not write")
+            is_deflated = member.compress_type == zipfile.ZIP_DEFLATED
+            if member.file_size > min(member.compress_size, file.size) * (MAX_DEFLATE_RATIO if is_deflated else 1):
+                raise ValueError(f"{name!r} claims more bytes than it can hold")
+            with archive.open(member) as content:  # which checks the name against the member's own header
+                if name == member.filename:
+                    continue
+                try:
+                    stored = _read_header(content, member.file_size)
+                except _Pickled:
+                    raise DataError(
+                        f"{name!r} in {file.path} holds pickled objects, which are never loaded. Save it as numbers or "
+                        "text, or leave it out by naming the others: `format: {name: npz, arrays: [NAME, ...]}`."
+                    ) from None
+            if is_deflated:
+                yield name, stored._replace(deflated_member=member.filename)
+            else:
+                stream.seek(member.header_offset)
+                header_bytes = 30 + sum(struct.unpack("<26xHH", stream.read(30)))
+                yield name, stored._replace(offset=member.header_offset + header_bytes + stored.offset)
+
+
+class _Pickled(ValueError):
+    pass
+
+
+@contextmanager
+def _reporting_damage(file: File, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except _Pickled:
+        raise DataError(
+            f"{file.path} holds pickled objects, which are never loaded. Save it as numbers or text."
+        ) from None
+    except (
+        ValueError,
+        OSError,
+        EOFError,
+        OverflowError,
+        NotImplementedError,
+        zipfile.BadZipFile,
+        zlib.error,
+        struct.error,
+    ) as error:
+        raise damaged(file, kind, str(error).rstrip(".") or "it is cut short") from None
+
+
+def _read_header(stream: IO[bytes], size: int) -> _Stored:
+    """Describes the array that fills the `size` bytes of `stream`."""
+    start = stream.read(8)
+    if len(start) < 8:
+        raise ValueError("it is cut short")
+    if not start.startswith(MAGIC) or start[6] not in (1, 2, 3):
+        raise ValueError("it has no NumPy header (bare token IDs need `format: {name: tokens, dtype: ...}`)")
+    length_bytes = 2 if start[6] == 1 else 4
+    length = int.from_bytes(stream.read(length_bytes), "little")
+    if length > MAX_HEADER_BYTES:
+        raise ValueError(f"its header is over the limit of {MAX_HEADER_BYTES:,} bytes")
+    # Versions differ only in the width of the length and in the encoding, and NumPy offers no reader for the third.
+    text = stream.read(length).decode("utf-8" if start[6] == 3 else "latin-1").encode("ascii", "backslashreplace")
+    try:
+        with _parsing:
+            header = io.BytesIO(struct.pack("<I", len(text)) + text)
+            shape, fortran, dtype = np.lib.format.read_array_header_2_0(header, max_header_size=len(text))
+    except Exception:  # the parser raises errors of many kinds
+        raise ValueError("its header is damaged") from None
+    if dtype.hasobject and shape:
+        raise _Pickled
+    offset = 8 + length_bytes + length
+    expected = offset + math.prod(shape) * dtype.itemsize
+    if shape and (expected != size or min(shape) < 0):  # a single value is never read
+        raise ValueError(f"an array of shape {shape} takes {expected:,} bytes, but there are {size:,}")
+    return _Stored(dtype_to_json(dtype), list(map(int, shape)), fortran and len(shape) > 1, offset)
+
+
+def _cut(arrays: Sequence[_Stored], file: File) -> list[Piece]:
+    rows, step = arrays[0].shape[0], 1
+    for stored in arrays:
+        if stored.deflated_member and stored.fortran and rows * stored.row_bytes > MAX_ROW_BYTES:
+            raise ValueError(f"a compressed array in Fortran order is over the limit of {MAX_ROW_BYTES:,} bytes")
+        if stored.deflated_member:
+            step = max(step, rows)
+        elif stored.fortran:
+            step = max(step, LANE_BYTES // stored.item_bytes)
+    return cut_rows(rows, sum(stored.row_bytes for stored in arrays), file.size, step)
+
+
+def _batches(file: File, stored: _Stored, piece: Piece) -> Iterator[Array]:
+    length, dtype = batch_rows(piece), dtype_from_json(stored.dtype)
+    shape, row_bytes = stored.shape[1:], stored.row_bytes
+    if stored.deflated_member:
+        with file.open() as stream, zipfile.ZipFile(stream).open(stored.deflated_member) as content:
+            content.read(stored.offset)
+            for start, stop in spans(0, piece.rows, piece.rows if stored.fortran else length):
+                data = content.read((stop - start) * row_bytes)
+                if len(data) < (stop - start) * row_bytes:
+                    raise EOFError
+                rows = np.ndarray((stop - start, *shape), dtype, data, order="F" if stored.fortran else "C")
+                yield from (rows[first : first + length] for first in range(0, len(rows), length))
+    elif stored.fortran:
+        # Gathering may pass over the whole array, so each pass serves several batches.
+        for start, stop in spans(piece.start, piece.stop, 8 * length):
+            rows = _gather_fortran(file, stored, start, stop)
+            yield from (rows[first : first + length] for first in range(0, len(rows), length))
+    else:
+        for start, stop in spans(piece.start, piece.stop, length):
+            data = file.read(stored.offset + start * row_bytes, stored.offset + stop * row_bytes)
+            yield rows_of(data, dtype, stop - start, shape)
+
+
+def _gather_fortran(file: File, stored: _Stored, start: int, stop: int) -> Array:
+    """The file holds lanes: one element of every row, then the next element of every row, and so on."""
+    dtype, shape = dtype_from_json(stored.dtype), stored.shape[1:]
+    item, rows = dtype.itemsize, stop - start
+    lane_bytes = stored.shape[0] * item
+    lanes = np.empty((math.prod(shape), rows), dtype)
+    at_once = 1 if lane_bytes - rows * item > LANE_BYTES else max(READ_BATCH_BYTES // lane_bytes, 1)
+    for first, last in spans(0, len(lanes), at_once):
+        data = file.read(
+            stored.offset + first * lane_bytes + start * item, stored.offset + (last - 1) * lane_bytes + stop * item
+        )
+        lanes[first:last] = np.ndarray((last - first, rows), dtype, data, strides=(lane_bytes, item))
+    return lanes.reshape(*reversed(shape), rows).T

@@ -1,0 +1,160 @@
+"""Parquet. A piece is a run of row groups: `start` and `stop` are their numbers.
+
+Arrow decodes without the GIL, and calls back only to be handed each column chunk, which was fetched beforehand.
+"""
+
+from __future__ import annotations
+
+import io
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from riffle import DataError, RiffleError
+from riffle_server.formats.base import Format, Piece, Scan, Shard
+from riffle_server.formats.columnar import HUGE_PIECE_BYTES, damaged, join_groups, reporting_damage, typed_as
+from riffle_server.formats.limits import READ_BATCH_BYTES
+from riffle_server.formats.tables.parquet_footer import KIND, Footer, footer_of
+from riffle_server.storage.files import File
+
+_MAX_GAP_BYTES = 1 << 20  # unwanted bytes that are cheaper to read than to skip with another request
+_STREAM_BUFFER_BYTES = 16 << 20  # shared by the columns of a streamed piece
+_MIN_STREAM_BUFFER_BYTES = 64 << 10
+
+
+class Parquet(Format):
+    name = "parquet"
+
+    def scan(self, shard: Shard) -> Scan:
+        with reporting_damage(shard.file, KIND):
+            footer = footer_of(shard.file)
+        pieces = join_groups(footer.rows, footer.sizes.sum(axis=1).tolist())
+        return Scan.of(footer.schema, pieces, digest=footer.digest)
+
+    def read(self, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        file, rows = shard.file, 0
+        with reporting_damage(file, KIND):
+            footer = footer_of(file)
+            groups = [group for group in range(piece.start, piece.stop) if footer.rows[group]]
+            leaves = sorted({leaf for column in columns for leaf in footer.leaves[column]})
+            huge = footer.sizes[piece.start : piece.stop, leaves].sum() > HUGE_PIECE_BYTES
+            for batch in (_stream if huge else _read_whole)(file, footer, groups, leaves):
+                rows += batch.num_rows
+                _check_text(file, batch)
+                yield typed_as(scan.schema, batch)
+        if rows != piece.rows:
+            raise damaged(file, KIND, f"row groups that should hold {piece.rows:,} rows hold {rows:,}")
+
+
+def _read_whole(file: File, footer: Footer, groups: list[int], leaves: list[int]) -> Iterator[pa.RecordBatch]:
+    starts, stops = (edges[groups][:, leaves].ravel().tolist() for edges in (footer.starts, footer.stops))
+    # Each row group has a dictionary of its own, and together they may not fit the type of the indices.
+    apart = len(groups) > 1 and any(_has_dictionary(kind) for kind in footer.schema.types)
+    with _reader(_Source(file, _join_ranges(starts, stops)), footer, buffer_size=0) as reader:
+        for run in [[group] for group in groups] if apart else [groups]:
+            table = reader.read_row_groups(run, column_indices=leaves, use_threads=False)
+            yield from table.combine_chunks().to_batches()
+
+
+def _check_text(file: File, batch: pa.RecordBatch) -> None:
+    """Arrow takes a writer's word that a column is UTF-8."""
+    for field, column in zip(batch.schema, batch.columns, strict=True):
+        if _has_text(field.type):
+            try:
+                column.validate(full=True)
+            except pa.ArrowInvalid as error:
+                raise DataError(
+                    f"column {field.name!r} of {file.path} is marked as text, but is not valid ({error}). "
+                    "Write it as UTF-8 or as binary, or leave it out with `columns`."
+                ) from None
+
+
+def _has_text(kind: pa.DataType) -> bool:
+    if isinstance(kind, pa.BaseExtensionType):
+        return _has_text(kind.storage_type)
+    if pa.types.is_dictionary(kind):
+        return _has_text(kind.value_type)
+    children = (kind.field(child).type for child in range(kind.num_fields))
+    return kind in (pa.string(), pa.large_string(), pa.string_view()) or any(map(_has_text, children))
+
+
+def _has_dictionary(kind: pa.DataType) -> bool:
+    children = (kind.field(child).type for child in range(kind.num_fields))
+    return pa.types.is_dictionary(kind) or any(map(_has_dictionary, children))
+
+
+def _stream(file: File, footer: Footer, groups: list[int], leaves: list[int]) -> Iterator[pa.RecordBatch]:
+    buffer_size = max(_MIN_STREAM_BUFFER_BYTES, _STREAM_BUFFER_BYTES // len(leaves))
+    with _reader(_Source(file), footer, buffer_size) as reader:
+        for group in groups:
+            size = max(1, int(footer.sizes[group, leaves].sum()))
+            batch_rows = max(1, min(footer.rows[group], footer.rows[group] * READ_BATCH_BYTES // size))
+            yield from reader.iter_batches(batch_rows, [group], column_indices=leaves, use_threads=False)
+
+
+def _join_ranges(starts: list[int], stops: list[int]) -> list[tuple[int, int]]:
+    joined: list[tuple[int, int]] = []
+    for start, stop in sorted(zip(starts, stops, strict=True)):
+        if joined and start - joined[-1][1] <= _MAX_GAP_BYTES:
+            joined[-1] = (joined[-1][0], max(stop, joined[-1][1]))
+        else:
+            joined.append((start, stop))
+    return joined
+
+
+@contextmanager
+def _reader(source: _Source, footer: Footer, buffer_size: int) -> Iterator[pq.ParquetReader]:
+    reader = pq.ParquetReader()
+    try:
+        reader.open(
+            pa.PythonFile(source, mode="r"),
+            metadata=footer.metadata,
+            buffer_size=buffer_size,
+            pre_buffer=False,
+            page_checksum_verification=True,
+            arrow_extensions_enabled=True,
+        )
+        yield reader
+    except (pa.ArrowException, OSError):
+        if source.fault:  # Arrow rewords some errors on their way through it, and a storage fault is not damage
+            raise source.fault from None
+        raise
+
+
+class _Source:
+    """The file as Arrow wants it. Reads within the `fetched` ranges are views; any other is a request."""
+
+    closed = False
+
+    def __init__(self, file: File, fetched: Sequence[tuple[int, int]] = ()) -> None:
+        self.fault: RiffleError | None = None
+        self._file = file
+        self._starts = [start for start, _ in fetched]
+        self._buffers = [file.read(start, stop) for start, stop in fetched]
+        self._position = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> None:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+
+    def tell(self) -> int:
+        return self._position
+
+    def close(self) -> None:
+        self.closed = True
+
+    def read(self, count: int) -> pa.Buffer:
+        start = self._position
+        self._position = stop = min(start + count, self._file.size)
+        index = bisect_right(self._starts, start) - 1
+        if index >= 0 and stop <= self._starts[index] + self._buffers[index].size:
+            return self._buffers[index].slice(start - self._starts[index], stop - start)
+        try:
+            return self._file.read(start, stop)
+        except RiffleError as error:
+            self.fault = error
+            raise
+
+    read_buffer = read  # Arrow takes what this gives without a copy

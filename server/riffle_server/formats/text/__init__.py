@@ -1,0 +1,1 @@
+"""JSON, CSV and plain text."""

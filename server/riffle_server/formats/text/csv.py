@@ -1,0 +1,247 @@
+"""CSV and TSV. Every cell is parsed as text, and a column gets another type only if all of its cells allow it."""
+
+from __future__ import annotations
+
+import json
+import re
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, ClassVar
+
+import pyarrow as pa
+
+from riffle import DataError
+from riffle_server.formats.base import Piece, Scan
+from riffle_server.formats.schema import WRITTEN_AS_TEXT
+from riffle_server.formats.text.csv_header import HEAD_BYTES, Header, HeaderOptions, column_names, find_header
+from riffle_server.formats.text.csv_records import Dialect
+from riffle_server.formats.text.csv_table import QuotesMayBeText, Splitter
+from riffle_server.formats.text.csv_types import TYPE_NAMES, Cells, type_of
+from riffle_server.formats.text.text_file import FindEdge, Run, TextFile
+from riffle_server.formats.text.text_format import COMMON_OPTIONS, TextFormat, piece_of
+
+_OPTIONS = ("delimiter", "quote", "header", "skip_rows", "column_names", "types", "decimal", "nulls")
+_TOTALS = re.compile(r"((Grand|GRAND) (?i:totals?)|Totals?|TOTALS?|Sum|SUM):?")
+_dialect = lru_cache(Dialect)  # keeps its compiled patterns
+
+
+class _ReadWithoutQuotes(Exception):
+    """Tabs need no quoting, so many files with tabs have none, and their quotes are ordinary text."""
+
+
+class Csv(TextFormat):
+    name = "csv"
+    option_names = (*_OPTIONS, *COMMON_OPTIONS)
+    usual_delimiter: ClassVar[str] = ","
+
+    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(options)
+        skip_rows, header = self.options.get("skip_rows"), self.options.get("header")
+        if skip_rows is not None and (type(skip_rows) is not int or skip_rows < 0):
+            raise self.bad_option("skip_rows", "a number of lines")
+        if not isinstance(header, bool | None):
+            raise self.bad_option("header", "true or false")
+        if self.options.get("decimal") not in (None, ".", ","):
+            raise self.bad_option("decimal", '"." or ","')
+        delimiter = self._character("delimiter", {"tab": "\t", "\\t": "\t", "none": "\x1f"})
+        self._quote = self._character("quote", {"none": "", "false": ""})
+        if delimiter == (self._quote or '"'):
+            raise self.bad_option("delimiter", "another character than the quote")
+        self._header = HeaderOptions(delimiter, header, skip_rows, self.list_option("column_names"))
+        self._cells = Cells(self.options.get("decimal"), self.list_option("nulls"))
+        self._types = self.options.get("types", {})
+        if self._types != "string" and not (
+            isinstance(self._types, Mapping) and all(name in TYPE_NAMES for name in self._types.values())
+        ):
+            raise self.bad_option("types", f"string, or columns with one each of: {', '.join(TYPE_NAMES)}")
+
+    def scan_text(self, text: TextFile) -> tuple[pa.Schema, list[Piece], dict[str, Any]]:
+        try:
+            return self._scan_with(text, '"' if self._quote is None else self._quote)
+        except _ReadWithoutQuotes as retry:
+            with_quotes = retry.__cause__
+        text.rewind()
+        try:
+            return self._scan_with(text, "")
+        except QuotesMayBeText as error:
+            # Neither reading works. The one that got further is more likely the writer's.
+            if isinstance(with_quotes, QuotesMayBeText) and with_quotes.line > error.line:
+                raise with_quotes from None
+            raise
+
+    def edge_finder(self, details: Mapping[str, Any]) -> FindEdge:
+        return _dialect(*details["dialect"]).find_edge
+
+    def parse(self, path: str, data: pa.Buffer, scan: Scan, columns: Sequence[str]) -> pa.Table:
+        """Takes the types from `scan.schema`, so a column that is text there comes as it was written."""
+        names = scan.details["names"]
+        places = {name: index for index, name in enumerate(names)}
+        schema = pa.schema([scan.schema.field(column) for column in dict.fromkeys(columns)])
+        wanted = [places[column] for column in schema.names]
+        splitter = Splitter(path, _dialect(*scan.details["dialect"]), len(names))
+        if scan.details["tidy"]:
+            cells = splitter.split_tidy(data, wanted)
+        else:
+            every, _ = splitter.split(Run(data.to_pybytes()))
+            cells = [every[index] for index in wanted]
+        return pa.table(list(map(self._cells.convert, cells, schema.types)), schema=schema)
+
+    def _scan_with(self, text: TextFile, quote: str) -> tuple[pa.Schema, list[Piece], dict[str, Any]]:
+        head = text.peek(HEAD_BYTES)
+        header = find_header(text.path, head, Dialect(self.usual_delimiter, quote), self._header)
+        dialect = header.dialect
+        text.skip(header.stop)
+        splitter = Splitter(text.path, dialect, len(header.cells))
+        columns = _Columns(splitter, header, self._cells, self._types)
+        # Whether the file may still turn out to have no quoting.
+        undecided = bool(quote) and self._quote is None and dialect.delimiter == "\t" and not head.startswith(b'"')
+        pieces, tidy = [], True
+        for run in text.runs(dialect.find_edge):
+            undecided = undecided and not dialect.has_doubled_quote(run.data)
+            try:
+                splitter.check_quotes(run)
+                cells, run_is_tidy = splitter.split(run)
+            except QuotesMayBeText as error:
+                if undecided:
+                    raise _ReadWithoutQuotes from error
+                raise
+            if not cells:
+                continue
+            if undecided and b'"' in run.data:
+                if dialect.has_quote_in_bare_cell(run.data):
+                    raise _ReadWithoutQuotes
+                splitter.check_not_merged(run, len(cells[0]))
+            splitter.check_no_header(run, cells, header.cells)
+            columns.add(run, cells)
+            pieces.append(piece_of(run, len(cells[0])))
+            tidy = tidy and run_is_tidy
+        details = {"dialect": [dialect.delimiter, dialect.quote, dialect.spaced], "names": columns.names, "tidy": tidy}
+        return columns.schema(text.path), pieces, details
+
+    def _character(self, option: str, words: Mapping[str, str]) -> str | None:
+        if (value := self.options.get(option)) is None:
+            return None
+        if str(value).lower() in words:
+            return words[str(value).lower()]
+        if not (isinstance(value, str) and len(value) == 1 and value.isascii()) or value.isalnum() or value in "\r\n\0":
+            raise self.bad_option(option, "one ASCII symbol, or none")
+        return value
+
+
+class Tsv(Csv):
+    name = "tsv"
+    usual_delimiter = "\t"
+
+
+class _Columns:
+    """Gathers what the cells of each column allow."""
+
+    def __init__(self, splitter: Splitter, header: Header, cells: Cells, types: str | Mapping[str, str]) -> None:
+        self.names = column_names(header.cells)
+        self._unnamed = {name for name, cell in zip(self.names, header.cells, strict=True) if not cell}
+        self._splitter = splitter
+        self._has_semicolons = header.dialect.delimiter == ";"  # as where 12.000 is twelve thousand
+        self._cells = cells
+        stated = dict.fromkeys(self.names, types) if isinstance(types, str) else types
+        self._stated = {str(name): pa.type_for_alias(alias) for name, alias in stated.items()}
+        self._kinds: dict[str, set[str]] = {name: set() for name in self.names}
+        self._questions: dict[str, DataError] = {}
+        self._totals: DataError | None = None  # set while the last row seen looks like a row of totals
+
+    def add(self, run: Run, columns: list[pa.Array]) -> None:
+        for (name, kinds), cells in zip(self._kinds.items(), columns, strict=True):
+            if name in self._stated and not self._fits(cells, self._stated[name]):
+                raise self._misfit(run, name, cells)
+            if "text" not in kinds and (name not in self._stated or name in self._unnamed):
+                kinds |= self._kinds_of(run, name, cells)
+        if rows := len(columns[0]):
+            self._totals = self._question_about_totals(run, rows - 1, columns)
+
+    def schema(self, path: str) -> pa.Schema:
+        if self._totals:
+            raise self._totals
+        if self.names and (unknown := self._stated.keys() - self._kinds.keys()):
+            raise DataError(
+                f"{path} has no column {min(unknown)!r}, which the format's option `types` names. "
+                f"Its columns are: {', '.join(self.names[:50])}."
+            )
+        fields = []
+        for name, kinds in self._kinds.items():
+            if name in self._unnamed and kinds <= {"null"}:
+                continue
+            type = self._stated[name] if name in self._stated else type_of(kinds)
+            if type is None:
+                raise self._questions[name]
+            inferred = name not in self._stated and type != pa.string()
+            fields.append(pa.field(name, type, metadata={WRITTEN_AS_TEXT: b"1"} if inferred else None))
+        return pa.schema(fields)
+
+    def _kinds_of(self, run: Run, name: str, cells: pa.Array) -> set[str]:
+        """Also notes what to ask, should the column's type stay in doubt."""
+        kinds = self._cells.kinds_of(cells)
+        grouped = self._cells.first_grouped(cells) if self._has_semicolons and "float" in kinds else None
+        if grouped is not None:
+            kinds = kinds - {"float"} | {"grouped"}
+        if "text" not in kinds and name not in self._questions:
+            if "missing" in kinds:
+                self._questions[name] = self._question_about_missing(run, name, cells)
+            elif "ambiguous" in kinds or grouped is not None:
+                row = self._cells.first_ambiguous(cells) if grouped is None else grouped
+                self._questions[name] = self._question_about_decimals(run, row, name, cells)
+        return kinds
+
+    def _fits(self, cells: pa.Array, type: pa.DataType) -> bool:
+        try:
+            self._cells.convert(cells, type)
+        except pa.ArrowInvalid:
+            return False
+        return True
+
+    def _misfit(self, run: Run, name: str, cells: pa.Array) -> DataError:
+        type = self._stated[name]
+        row = bisect_left(range(len(cells)), True, key=lambda last: not self._fits(cells[: last + 1], type))
+        return self._splitter.error_at(
+            run,
+            row,
+            f"{cells[row].as_py()[:60]!r} in column {name!r} is not of type {type}. Fix it, change the format's "
+            "option `types`, or list it in `nulls` if it marks a missing value",
+        )
+
+    def _question_about_missing(self, run: Run, name: str, cells: pa.Array) -> DataError:
+        row = self._cells.first_missing(cells)
+        mark = cells[row].as_py().strip()
+        return self._splitter.error_at(
+            run,
+            row,
+            f"{mark!r} in column {name!r} may stand for a missing value, or make the whole column text. Set the "
+            f"format's option `nulls: [{_quoted(mark)}]`, or `types: {{{name}: string}}`",
+        )
+
+    def _question_about_decimals(self, run: Run, row: int, name: str, cells: pa.Array) -> DataError:
+        return self._splitter.error_at(
+            run,
+            row,
+            f"{cells[row].as_py()[:60]!r} in column {name!r} may have a decimal mark or a thousands separator, or be "
+            f'text. Set the format\'s option `decimal` to "," or ".", or set `types: {{{name}: string}}`',
+        )
+
+    def _question_about_totals(self, run: Run, row: int, columns: list[pa.Array]) -> DataError | None:
+        name, label = self.names[0], columns[0][row].as_py()
+        if name in self._stated or not _TOTALS.fullmatch(label.strip()):
+            return None
+        kinds = {kind for cells in columns[1:] for kind in self._cells.kinds_of(cells[row:])}
+        if "text" in kinds or kinds <= {"null", "missing", "error"}:
+            return None
+        return self._splitter.error_at(
+            run,
+            row,
+            "the last line seems to hold totals, not a sample. To keep it, set the format's option "
+            f"`types: {{{name}: string}}`. To leave it out, also give the source "
+            f"`where: [[{name}, not in, [{_quoted(label)}]]]`",
+        )
+
+
+def _quoted(cell: str) -> str:
+    """As a recipe spells it."""
+    return json.dumps(cell, ensure_ascii=False)

@@ -1,0 +1,118 @@
+"""What the text formats share: their common options, and how runs of records become pieces and are read back."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import pyarrow as pa
+
+from riffle import DataError, RecipeError
+from riffle_server.formats.base import Format, Piece, Scan, Shard
+from riffle_server.formats.compression import MAX_WINDOW, Content
+from riffle_server.formats.text.text_file import FindEdge, Run, TextFile, WrongEncoding
+
+COMMON_OPTIONS = ("encoding", "max_window")
+
+# Western text has its accents one by one. Longer stretches are another alphabet, or UTF-8 with damage in it.
+_NOT_WESTERN = re.compile(
+    rb"[\x80-\x9f\xa1-\xff]{4}|[\xc2-\xd1][\x80-\xbf]|[\xe0-\xef][\x80-\x9f\xa1-\xbf][\x80-\xbf]|\0"
+)
+
+
+def piece_of(run: Run, rows: int) -> Piece:
+    return Piece(rows, len(run.data), run.start, run.stop)
+
+
+class TextFormat(Format):
+    """A plain file is cut into ranges of bytes. One that cannot be entered is one piece, read run by run."""
+
+    may_be_windows_1252: ClassVar[bool] = True
+
+    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(options)
+        self._encoding = self._parse_encoding()
+        self._max_window = self._parse_max_window()
+
+    @abstractmethod
+    def scan_text(self, text: TextFile) -> tuple[pa.Schema, list[Piece], dict[str, Any]]:
+        """The schema, a piece for each run, and the details that the two methods below need."""
+
+    @abstractmethod
+    def edge_finder(self, details: Mapping[str, Any]) -> FindEdge: ...
+
+    @abstractmethod
+    def parse(self, path: str, data: pa.Buffer, scan: Scan, columns: Sequence[str]) -> pa.Table:
+        """The rows of a run that the scan has checked."""
+
+    def scan(self, shard: Shard) -> Scan:
+        try:
+            return self._scan(shard, self._encoding)
+        except WrongEncoding as error:
+            if self._encoding or not self.may_be_windows_1252:
+                raise
+            if any(_NOT_WESTERN.search(chunk) for chunk in Content(shard.file, self._max_window)):
+                raise
+            try:
+                return self._scan(shard, "cp1252")
+            except WrongEncoding:
+                raise error from None
+
+    def read(self, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        path, rows = shard.file.path, 0
+        try:
+            for data in self._runs_of(shard, scan, piece):
+                table = self.parse(path, data, scan, columns)
+                rows += table.num_rows
+                yield from (batch for batch in table.to_batches() if batch.num_rows)
+        except (pa.ArrowInvalid, UnicodeError) as error:
+            raise DataError(f"{path} has changed since it was scanned: {error}. Restore it.") from None
+        if rows != piece.rows:
+            raise DataError(f"{path} has changed since it was scanned: {piece.rows} rows are now {rows}. Restore it.")
+
+    def bad_option(self, option: str, wanted: str) -> RecipeError:
+        return RecipeError(f"option `{option}` of format {self.name} is {self.options[option]!r}. It must be {wanted}.")
+
+    def list_option(self, option: str) -> list[str]:
+        values = self.options.get(option, [])
+        if not isinstance(values, list | tuple) or not all(isinstance(value, str) for value in values):
+            raise self.bad_option(option, "a list of strings")
+        return list(values)
+
+    def _scan(self, shard: Shard, encoding: str | None) -> Scan:
+        text = TextFile(shard.file, encoding, self._max_window)
+        schema, pieces, details = self.scan_text(text)
+        details["encoding"] = text.encoding
+        if not text.can_be_entered:
+            details["skip"] = text.skipped
+            pieces = [Piece(sum(p.rows for p in pieces), sum(p.size for p in pieces), 0, shard.file.size)]
+        return Scan.of(schema, pieces, details, text.content.digest, digest_covers_all=text.content.is_all_read)
+
+    def _runs_of(self, shard: Shard, scan: Scan, piece: Piece) -> Iterator[pa.Buffer]:
+        encoding = scan.details["encoding"]
+        if "skip" in scan.details:
+            text = TextFile(shard.file, encoding, self._max_window)
+            text.skip(scan.details["skip"])
+            yield from (pa.py_buffer(run.data) for run in text.runs(self.edge_finder(scan.details)))
+        else:
+            data = shard.file.read(piece.start, piece.stop)
+            yield data if encoding == "utf-8" else pa.py_buffer(str(data, encoding).encode())
+
+    def _parse_encoding(self) -> str | None:
+        if (name := self.options.get("encoding")) is None:
+            return None
+        try:
+            "text".encode(name)
+        except (LookupError, TypeError, ValueError):
+            raise self.bad_option("encoding", "the name of an encoding, such as cp1252") from None
+        return codecs.lookup(name).name.removesuffix("-sig")
+
+    def _parse_max_window(self) -> int:
+        match = re.fullmatch(r"(\d{1,12}) ?(?:([KMG])iB)?", str(self.options.get("max_window", MAX_WINDOW)))
+        size = int(match[1]) << 10 * " KMG".index(match[2] or " ") if match else 0
+        if not 1 << 10 <= size <= MAX_WINDOW:
+            raise self.bad_option("max_window", "a size from 1KiB to 2GiB")
+        return size

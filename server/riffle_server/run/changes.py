@@ -1,0 +1,164 @@
+"""Compares a checkpoint with a scanned recipe, and lets only those differences pass that the recipe accepts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from riffle import CheckpointError
+from riffle_server.catalog.catalog import DataChanged
+from riffle_server.catalog.weights import Stated, stated_weights
+from riffle_server.order.timeline import Weighting
+from riffle_server.recipe.values import Change, Recipe, Source
+from riffle_server.run.run_order import Member, for_members, shares_at, weights_digest
+from riffle_server.run.saved import Saved
+from riffle_server.run.scanned_recipe import ScannedRecipe
+
+Difference = tuple[Change, str]  # the word that accepts it, and what it is
+_NEW_WEIGHTS: Difference = "weights", "the weights, mix, schedule or `epoch: each_once` are not as in the checkpoint"
+_NAMES_SHOWN = 20
+
+
+@dataclass(slots=True)
+class Changes:
+    """How a stream goes on from a checkpoint. Sources stand by their places among `members`."""
+
+    members: list[Member]
+    weighting: Weighting
+    added: list[int] = field(default_factory=list)
+    removed: list[int] = field(default_factory=list)
+    new_data: list[int] = field(default_factory=list)
+    new_weights: bool = False  # in the recipe, up to the checkpoint's position: they may still end as they did
+    warnings: list[str] = field(default_factory=list)
+    differences: list[Difference] = field(default_factory=list)
+
+    @property
+    def new_sources(self) -> bool:
+        return bool(self.added or self.removed or self.new_data)
+
+
+def accepted_changes(scanned_recipe: ScannedRecipe, members: Sequence[Member], saved: Saved) -> Changes:
+    """`members` are those of a run that starts afresh. Raises for changes that `accept_changes` does not name."""
+    message, position = saved.message, saved.mark.position
+    changes = _match_sources(members, saved)
+    _describe_sources(scanned_recipe, changes, position)
+    if changes.new_sources:
+        stated = shares_at(scanned_recipe, position)[-1][1].stated
+        changes.new_weights = past_changed = _stated_weights_differ(scanned_recipe.sources, stated, saved)
+    else:
+        changes.new_weights = message.weights_digest != weights_digest(scanned_recipe, changes.members, position)
+        # An entry added just at the checkpoint's position still lies ahead.
+        past_changed = changes.new_weights and message.weights_digest != weights_digest(
+            scanned_recipe, changes.members, position - 1
+        )
+    if past_changed or (_drop_out_differs(scanned_recipe.recipe, saved) and not scanned_recipe.evaluation):
+        changes.differences.append(_NEW_WEIGHTS)
+        changes.warnings.append(f"The weights change at position {position:,}. Each source goes on where it was.")
+    _refuse_unaccepted(scanned_recipe.recipe, changes.differences)
+    if changes.new_weights or changes.added or changes.removed or (changes.new_data and not message.reweighted):
+        changes.weighting = for_members(changes.members, shares_at(scanned_recipe, position)[-1][1].weighting)
+        if message.reweighted:
+            changes.warnings.append("The recipe's weights replace those that `reweight` had set.")
+    elif changes.new_data:
+        pairs = zip(changes.weighting.weights, changes.members, strict=True)
+        changes.weighting = replace(changes.weighting, weights=tuple(w * bool(each.samples) for w, each in pairs))
+    if not any(changes.weighting.weights):
+        raise CheckpointError("no source that has a weight has any samples left. Change the recipe's weights.")
+    return changes
+
+
+@contextmanager
+def naming_every_change(recipe: Recipe, saved: Saved | None) -> Iterator[None]:
+    """Changed data ends a resume before there are contents to compare. This adds what the recipe alone shows."""
+    try:
+        yield
+    except DataChanged as error:
+        others = list(_stated_differences(recipe, saved)) if saved else []
+        if (others or recipe.accept_changes) and "data" not in recipe.accept_changes:
+            _refuse_unaccepted(recipe, [("data", error.difference), *others])
+        raise
+
+
+def _stated_differences(recipe: Recipe, saved: Saved) -> Iterator[Difference]:
+    message = saved.message
+    then = [state.key for state in message.phase.sources if not state.removed]
+    now = {source.key: source.name for source in recipe.sources}
+    if removed := [key for key in then if key not in now]:
+        yield _new_sources("removed", ", ".join(removed[:_NAMES_SHOWN]))
+    if message.evaluation:  # it has no weights, and a source that its checkpoint lacks may only lack the split
+        return
+    if added := [name for key, name in now.items() if key not in then]:
+        yield _new_sources("added", ", ".join(added[:_NAMES_SHOWN]))
+    entry = next((each for each in reversed(recipe.schedule) if each.at <= saved.mark.position), None)
+    units = [recipe.by] if recipe.by else ["samples", "tokens"]  # the default follows the files
+    stated = (stated_weights(recipe, entry, by) for by in units)
+    if _drop_out_differs(recipe, saved) or all(_stated_weights_differ(recipe.sources, each, saved) for each in stated):
+        yield _NEW_WEIGHTS
+
+
+def _new_sources(verb: str, names: str) -> Difference:
+    return "sources", f"sources were {verb} since the checkpoint was made ({names})"
+
+
+def _match_sources(members: Sequence[Member], saved: Saved) -> Changes:
+    fresh = {member.key: member for member in members}
+    changes = Changes([], saved.mark.phase.weighting)
+    for place, state in enumerate(saved.message.phase.sources):
+        member = fresh.pop(state.key, None)
+        was = Member(
+            state.key, None, state.fingerprint, state.settings_digest, state.shards, state.samples, state.window
+        )
+        if state.removed != (member is None):
+            (changes.added if member else changes.removed).append(place)
+        if member and replace(member, source=None, window=was.window) != was:
+            changes.new_data.append(place)
+        elif member:
+            member = replace(member, window=was.window)  # the default follows the number of sources
+        changes.members.append(member or was)
+    changes.added += range(len(changes.members), len(changes.members) + len(fresh))
+    changes.members += fresh.values()
+    return changes
+
+
+def _describe_sources(scanned_recipe: ScannedRecipe, changes: Changes, position: int) -> None:
+    def names(places: list[int]) -> str:
+        members = (changes.members[place] for place in places[:_NAMES_SHOWN])
+        return ", ".join(
+            each.key if each.source is None else scanned_recipe.sources[each.source].name for each in members
+        )
+
+    for places, verb in ((changes.added, "added"), (changes.removed, "removed")):
+        if places:
+            changes.differences.append(_new_sources(verb, names(places)))
+            changes.warnings.append(f"Sources {verb} at position {position:,}: {names(places)}.")
+    if changes.new_data:
+        changes.differences.append(("data", f"the data of {names(changes.new_data)} is not that of the checkpoint"))
+        changes.warnings.append(f"The data of {names(changes.new_data)} has changed, so a new pass of it starts.")
+
+
+def _drop_out_differs(recipe: Recipe, saved: Saved) -> bool:
+    return (saved.rules.epoch == "each_once") != (recipe.epoch == "each_once")
+
+
+def _stated_weights_differ(sources: Sequence[Source], stated: Sequence[Stated], saved: Saved) -> bool:
+    """New sources or sizes move the shares by themselves, so this compares what the recipe states for the others."""
+    by_key = {source.key: each for source, each in zip(sources, stated, strict=True)}
+    states = saved.message.phase.sources
+    pairs = [(state, by_key[state.key]) for state in states if state.key in by_key and not state.removed]
+    before, after = sum(state.stated_weight for state, _ in pairs), sum(now.weight for _, now in pairs)
+    return any(
+        state.stated_rule != now.rule
+        or not math.isclose(state.stated_weight / (before or 1), now.weight / (after or 1))
+        for state, now in pairs
+    )
+
+
+def _refuse_unaccepted(recipe: Recipe, differences: Sequence[Difference]) -> None:
+    if refused := [text for change, text in differences if change not in recipe.accept_changes]:
+        words = sorted({*recipe.accept_changes, *(change for change, _ in differences)})
+        raise CheckpointError(
+            f"{recipe.name}: {'; '.join(refused)}. Undo that, or set `accept_changes: [{', '.join(words)}]` in the "
+            "recipe."
+        )

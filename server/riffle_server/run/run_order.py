@@ -1,0 +1,256 @@
+"""The order of one scanned recipe under one seed, cut into steps. All ranks of a job share it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from riffle import RecipeError
+from riffle.v1 import checkpoint_pb2 as pb
+from riffle_server.catalog.index import records
+from riffle_server.catalog.weights import Shares, Stated
+from riffle_server.order.constants import ORDER_VERSION
+from riffle_server.order.samples import Order
+from riffle_server.order.steps import Mark, Steps
+from riffle_server.order.timeline import LAST_SLOT, Epoch, Phase, Rules, Timeline, Weighting
+from riffle_server.order.window import source_order
+from riffle_server.recipe.values import Recipe, Source
+from riffle_server.run.scanned_recipe import ScannedRecipe
+
+
+@dataclass(frozen=True, slots=True)
+class Geometry:
+    """How a job cuts the order into steps."""
+
+    world_size: int = 1
+    batch_size: int = 1
+    drop_last: bool = False
+    single_source: bool = False
+    batch_sizes: Mapping[str, int] = field(default_factory=dict)  # by source or group, in place of `batch_size`
+
+    @property
+    def global_batch(self) -> int:
+        return 0 if self.single_source else self.world_size * self.batch_size
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """A source as the order knows it. Members keep the places that they had when the run began."""
+
+    key: str
+    source: int | None  # its number in the contents; None once removed
+    fingerprint: bytes
+    settings_digest: bytes
+    shards: int
+    samples: int
+    window: int
+
+    @classmethod
+    def of(cls, scanned_recipe: ScannedRecipe, number: int) -> Member:
+        source, snapshot = scanned_recipe.sources[number], scanned_recipe.snapshots[number]
+        settings = settings_digest(scanned_recipe.recipe, source)
+        return cls(
+            source.key,
+            number,
+            snapshot.fingerprint,
+            settings,
+            snapshot.shard_count,
+            snapshot.samples,
+            scanned_recipe.window(number),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class StreamState:
+    """Where a stream is on a course, and how far back its steps still mean what they did."""
+
+    run_order: RunOrder
+    mark: Mark
+    anchor: pb.Anchor
+    warnings: tuple[str, ...] = ()
+
+
+def settings_digest(recipe: Recipe, source: Source) -> bytes:
+    """Of what in a recipe chooses and orders a source's samples."""
+    text = source.tokenize and (source.tokenize.column, source.templates)
+    options = dict(source.format.options)
+    return bytes.fromhex(records.digest_of(source.shuffle, source.splits, source.where, options, text, recipe.pack))[:4]
+
+
+def for_members(members: Sequence[Member], weighting: Weighting) -> Weighting:
+    """A weighting of the contents' sources, in the order of `members`."""
+
+    def rearranged(values: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(0 if member.source is None else values[member.source] for member in members)
+
+    return Weighting(rearranged(weighting.weights), weighting.turns and rearranged(weighting.turns))
+
+
+def shares_at(scanned_recipe: ScannedRecipe, position: int) -> list[tuple[int, Shares]]:
+    """The recipe's shares from the start up to those that hold at `position`."""
+    return [(0, scanned_recipe.shares), *(entry for entry in scanned_recipe.schedule if entry[0] <= position)]
+
+
+def weights_digest(scanned_recipe: ScannedRecipe, members: Sequence[Member], position: int) -> bytes:
+    past = [(at, for_members(members, shares.weighting)) for at, shares in shares_at(scanned_recipe, position)]
+    return bytes.fromhex(records.digest_of(past))[:8]
+
+
+def rules_for(scanned_recipe: ScannedRecipe, geometry: Geometry, seed: int, members: Sequence[Member]) -> Rules:
+    sizes = tuple(0 if member.source is None else member.samples for member in members)
+    widths = _widths(scanned_recipe, geometry, members) if geometry.single_source else None
+    stated = "each_once" if scanned_recipe.evaluation else scanned_recipe.recipe.epoch
+    epoch: Epoch = (
+        sum(sizes) if stated == "total" else min(stated, LAST_SLOT // 2) if isinstance(stated, int) else stated
+    )
+    schedule = tuple((at, for_members(members, shares.weighting)) for at, shares in scanned_recipe.schedule)
+    return Rules(seed, sizes, epoch, schedule, widths, bool(widths) and geometry.drop_last, scanned_recipe.evaluation)
+
+
+def _widths(scanned_recipe: ScannedRecipe, geometry: Geometry, members: Sequence[Member]) -> tuple[int, ...]:
+    def with_groups(name: str) -> list[str]:
+        return [name.rsplit("/", depth)[0] for depth in range(name.count("/") + 1)]
+
+    known = {name for source in scanned_recipe.recipe.sources for name in with_groups(source.name)}
+    for name in geometry.batch_sizes:
+        if name not in known:
+            raise RecipeError(f"batch_size names no source {name!r}. The names are: {', '.join(sorted(known)[:40])}.")
+    sizes = []
+    for source in scanned_recipe.sources:
+        named = (geometry.batch_sizes[name] for name in with_groups(source.name) if name in geometry.batch_sizes)
+        sizes.append(next(named, 0) if geometry.batch_sizes else geometry.batch_size)
+        if not sizes[-1]:
+            raise RecipeError(f"batch_size has no size for source {source.name!r}. Give one for each source or group.")
+    return tuple(geometry.world_size * sizes[member.source or 0] for member in members)
+
+
+class RunOrder:
+    """Threads may share it."""
+
+    def __init__(
+        self,
+        scanned_recipe: ScannedRecipe,
+        members: tuple[Member, ...],
+        rules: Rules,
+        global_batch: int,
+        drop_last: bool,
+    ) -> None:
+        self.scanned_recipe, self.members, self.rules = scanned_recipe, members, rules
+        self.timeline = Timeline(rules)
+        self.steps = Steps(self.timeline, global_batch, drop_last)
+        self.source_numbers = np.array([-1 if member.source is None else member.source for member in members], np.int64)
+
+    @cached_property
+    def order(self) -> Order:
+        scanned_recipe = self.scanned_recipe
+        orders = [
+            source_order(
+                self.rules.seed,
+                member.key,
+                scanned_recipe.snapshots[member.source].block_samples,
+                member.window,
+                int(scanned_recipe.first_blocks[member.source]),
+            )
+            if member.source is not None and member.samples
+            else None
+            for member in self.members
+        ]
+        return Order(self.timeline, orders, int(scanned_recipe.sizes.sum() // scanned_recipe.first_blocks[-1]))
+
+    @cached_property
+    def origin(self) -> Mark:
+        return self.steps.settled(
+            Mark(self.timeline.origin(for_members(self.members, self.scanned_recipe.shares.weighting)))
+        )
+
+    def check_whole_steps(self, weighting: Weighting, position: int) -> None:
+        """Refuses last="drop" if a source could fill no step of an epoch, under these weights or a later entry's."""
+        rules = self.rules
+        if rules.widths is None or not rules.whole_steps:
+            return
+        for each in (weighting, *(later for at, later in rules.schedule if at > position)):
+            epoch = rules.epoch_under(each)
+            for number, (weight, size, width) in enumerate(zip(each.weights, rules.sizes, rules.widths, strict=True)):
+                room = size if epoch == "each_once" else epoch if isinstance(epoch, int) else LAST_SLOT
+                if weight and room < width:
+                    name = self.scanned_recipe.sources[self.source_numbers[number]].name
+                    raise RecipeError(
+                        f'an epoch is shorter than one step of "{name}" ({width:,} samples), so last="drop" would '
+                        'never yield it. Use last="short" or "pad", or a smaller batch.'
+                    )
+
+    def advance(self, mark: Mark, count: int) -> tuple[Mark, bool]:
+        """The mark `count` steps on, and whether that ends the epoch. An evaluation then starts again."""
+        after = self.steps.advance(mark, count)
+        ended = after.epoch != mark.epoch
+        return self.origin if ended and self.scanned_recipe.evaluation else after, ended
+
+    def epoch_steps(self, mark: Mark) -> int:
+        """In the mark's whole epoch; 0 if that is endless."""
+        return 0 if self.rules.epoch == "endless" else mark.step - mark.epoch_step + self.steps.left(mark)
+
+    def drawn(self, mark: Mark) -> np.ndarray:
+        """The samples that each member has given."""
+        return self.timeline.stretch(mark.phase).drawn_at(self.steps.slot(mark))
+
+    def anchor_at(self, mark: Mark, order_changed: bool) -> pb.Anchor:
+        return pb.Anchor(
+            **_place(mark),
+            global_batch=self.steps.global_batch,
+            drop_last=self.steps.drop_last,
+            order_changed=order_changed,
+        )
+
+    def checkpoint(self, mark: Mark, anchor: pb.Anchor) -> pb.Checkpoint:
+        shares = shares_at(self.scanned_recipe, mark.position)[-1][1]
+        return pb.Checkpoint(
+            order_version=ORDER_VERSION,
+            seed=self.rules.seed,
+            recipe_seed=self.scanned_recipe.recipe.seed,
+            split=self.scanned_recipe.split,
+            evaluation=self.scanned_recipe.evaluation,
+            **_place(mark),
+            anchor=anchor,
+            phase=self._phase_message(mark.phase, shares),
+            weights_digest=weights_digest(self.scanned_recipe, self.members, mark.position),
+            reweighted=mark.phase.weighting != for_members(self.members, shares.weighting),
+        )
+
+    def _phase_message(self, phase: Phase, shares: Shares) -> pb.Phase:
+        turns = phase.weighting.turns
+        message = pb.Phase(
+            start=phase.start,
+            position=phase.position,
+            epoch_rule=str(self.rules.epoch),
+            lap=phase.lap,
+            lap_position=phase.lap_position,
+            round_robin=turns is not None,
+            turn=phase.turn,
+        )
+        for number, member in enumerate(self.members):
+            stated = Stated(0.0, b"") if member.source is None else shares.stated[member.source]
+            message.sources.add(
+                key=member.key,
+                fingerprint=member.fingerprint,
+                settings_digest=member.settings_digest,
+                shards=member.shards,
+                samples=member.samples,
+                weight=phase.weighting.weights[number],
+                drawn=phase.drawn[number],
+                lap_drawn=phase.lap_drawn[number],
+                window=member.window,
+                width=self.rules.widths[number] if self.rules.widths else 0,
+                turn=turns[number] if turns else 0,
+                removed=member.source is None,
+                stated_weight=stated.weight,
+                stated_rule=stated.rule,
+            )
+        return message
+
+
+def _place(mark: Mark) -> dict[str, Any]:
+    return {name: getattr(mark, name) for name in ("step", "position", "epoch", "epoch_step", "epoch_position")}

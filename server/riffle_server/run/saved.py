@@ -1,0 +1,153 @@
+"""Reads a checkpoint message back into the order's values, and checks it against a recipe."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
+
+from riffle import CheckpointError
+from riffle.v1 import checkpoint_pb2 as pb
+from riffle_server.catalog.catalog import DataChanged, Pin
+from riffle_server.order.constants import CYCLE, ORDER_VERSION, SOURCE_BITS
+from riffle_server.order.steps import Mark
+from riffle_server.order.timeline import LAST_SLOT, Epoch, Phase, Rules, Stretch, Weighting
+from riffle_server.recipe.values import Recipe
+from riffle_server.run.run_order import settings_digest
+
+_EPOCH_RULES = ("endless", "first_exhausted", "all_exhausted", "each_once")
+_MOST_COUNT = LAST_SLOT // 2  # so that no sum of two overflows
+_MOST_LAPS_BEHIND = 16  # under last="drop", what a lap leaves over opens the next epoch
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What a checkpoint says without any recipe. Its rules have no schedule, which only later phases need."""
+
+    message: pb.Checkpoint
+    rules: Rules
+    mark: Mark
+
+    @property
+    def slot(self) -> int:
+        return self.mark.position if self.rules.widths is None else self.mark.step
+
+    @cached_property
+    def stretch(self) -> Stretch:
+        return Stretch(self.rules, self.mark.phase)
+
+    def check_stream(self, recipe: Recipe, split: str, evaluation: bool) -> None:
+        """Raises if it is another stream's checkpoint. Every other difference would then only mislead."""
+        message = self.message
+        states, keys = message.phase.sources, {source.key for source in recipe.sources}
+        if "sources" not in recipe.accept_changes and keys.isdisjoint(state.key for state in states):
+            names = [state.key for state in states if not state.removed]
+            raise CheckpointError(
+                f"the checkpoint is from another recipe: {recipe.name} has none of its sources "
+                f"({', '.join(names[:20])}{' and more' * (len(names) > 20)}). Use the recipe that it was made with. "
+                "If you did replace or rename every source, add `sources` to the recipe's `accept_changes`."
+            )
+        if (message.split, message.evaluation) != (split, evaluation):
+            raise CheckpointError(
+                f"the checkpoint was made with split={message.split!r} and evaluation={message.evaluation}, but this "
+                f"stream has split={split!r} and evaluation={evaluation}. Give each stream its own checkpoint."
+            )
+
+    def check_phase(self) -> None:
+        """Raises unless the mark lies in its phase. This computes some of the order, so reading does not do it."""
+        mark, stretch = self.mark, self.stretch
+        if (
+            (self.rules.has_laps and not lap_fits(mark))
+            or stretch.lap_is_over(mark.phase.start)
+            or self.slot >= stretch.end
+            or stretch.position_at(self.slot) != mark.position
+        ):
+            raise contradiction()
+
+
+def read_checkpoint(message: pb.Checkpoint) -> Saved:
+    if message.order_version != ORDER_VERSION:
+        raise CheckpointError(
+            f"the checkpoint is of order version {message.order_version}, but this server computes version "
+            f"{ORDER_VERSION}. Upgrade the server."
+        )
+    stored, sources = message.phase, message.phase.sources
+    rule = stored.epoch_rule
+    if not _is_sound(message):
+        raise contradiction()
+    widths = tuple(each.width for each in sources) if sources[0].width else None
+    rules = Rules(
+        message.seed,
+        tuple(0 if each.removed else each.samples for each in sources),
+        cast(Epoch, rule) if rule in _EPOCH_RULES else int(rule),
+        widths=widths,
+        whole_steps=widths is not None and message.anchor.drop_last,
+        sequential=message.evaluation,
+    )
+    turns = tuple(each.turn for each in sources) if stored.round_robin else None
+    weighting = Weighting(tuple(each.weight for each in sources), turns)
+    drawn, lap_drawn = tuple(each.drawn for each in sources), tuple(each.lap_drawn for each in sources)
+    phase = Phase(
+        stored.start, stored.position, weighting, drawn, stored.lap, stored.lap_position, lap_drawn, stored.turn
+    )
+    return Saved(message, rules, mark_at(message, phase))
+
+
+def contradiction() -> CheckpointError:
+    return CheckpointError("the checkpoint contradicts itself, so no stream made it. Use one as it was saved.")
+
+
+def mark_at(place: pb.Checkpoint | pb.Anchor, phase: Phase) -> Mark:
+    return Mark(phase, place.step, place.position, place.epoch, place.epoch_step, place.epoch_position)
+
+
+def _is_sound(message: pb.Checkpoint) -> bool:
+    """Whether its numbers are safe to compute with. A checksum shows only that nothing damaged them on the way."""
+    phase, anchor, sources, rule = message.phase, message.anchor, message.phase.sources, message.phase.epoch_rule
+    if not 0 < len({each.key for each in sources}) == len(sources) < (1 << SOURCE_BITS) - 1:
+        return False
+    widest = max(each.width for each in sources)
+    counts = [(message.step + 1) * widest, message.step, message.position, message.epoch, anchor.global_batch]
+    counts += [phase.lap, *(max(each.samples, each.drawn) for each in sources)]
+    is_number = rule.isascii() and rule.isdigit() and len(rule) < 20 and 0 < int(rule) <= _MOST_COUNT
+    return (
+        max(counts) <= _MOST_COUNT
+        and (rule in _EPOCH_RULES or is_number)
+        and (rule == "each_once" or not message.evaluation)
+        and 0 < sum(each.weight for each in sources) <= CYCLE << 12
+        and all(each.samples and not each.removed for each in sources if each.weight)
+        and all(each.lap_drawn <= each.drawn and bool(each.width) == bool(widest) for each in sources)
+        and (phase.start <= message.step if widest else phase.start == phase.position)
+        and phase.lap_position <= phase.position <= message.position
+        and anchor.epoch <= message.epoch
+        and all(_is_sound_place(place, message) for place in (message, anchor))
+    )
+
+
+def _is_sound_place(place: pb.Checkpoint | pb.Anchor, now: pb.Checkpoint) -> bool:
+    return (
+        place.epoch_step <= place.step <= now.step
+        and place.epoch_position <= place.position <= now.position
+        and (place.step == place.epoch_step) == (place.position == place.epoch_position)
+    )
+
+
+def lap_fits(mark: Mark) -> bool:
+    return 0 <= mark.epoch - mark.phase.lap <= _MOST_LAPS_BEHIND
+
+
+def pins_for(recipe: Recipe, split: str, evaluation: bool, saved: Saved, *, strict: bool = False) -> dict[str, Pin]:
+    """The snapshots that a resume must find. `strict` ignores `accept_changes`."""
+    saved.check_stream(recipe, split, evaluation)
+    if "data" in recipe.accept_changes and not strict:
+        return {}
+    states = {state.key: state for state in saved.message.phase.sources}
+    for source in recipe.sources:
+        if source.key in states and states[source.key].settings_digest != settings_digest(recipe, source):
+            raise DataChanged(
+                source,
+                f'{source.place}: the settings that choose and order the samples of source "{source.name}" (shuffle, '
+                "splits, where, format, tokenize or pack) are not those of the checkpoint",
+                "Restore them",
+            )
+    return {key: Pin(state.fingerprint, state.shards) for key, state in states.items()}

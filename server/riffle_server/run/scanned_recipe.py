@@ -1,0 +1,190 @@
+"""One split of one recipe as it was scanned: its sources, their shares, and the columns that batches have."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from fractions import Fraction
+from functools import cached_property, lru_cache
+
+import numpy as np
+import pyarrow as pa
+
+from riffle import RecipeError
+from riffle_server.catalog.catalog import Found
+from riffle_server.catalog.index import records
+from riffle_server.catalog.index.snapshot import Snapshot
+from riffle_server.catalog.weights import Shares, Stated, Weigher
+from riffle_server.delivery.gather import Columns
+from riffle_server.formats.schema import WRITTEN_AS_TEXT, TypeConflict, conform, join_schemas
+from riffle_server.order import constants
+from riffle_server.order.keys import hash_one, key
+from riffle_server.order.shares import normalised
+from riffle_server.order.timeline import Weighting
+from riffle_server.order.window import UNSHUFFLED
+from riffle_server.recipe.values import Group, Recipe, Source
+from riffle_server.stages.pack import Packer, as_companion, narrowest_type, packed_schema
+
+
+class ScannedRecipe:
+    """Sources are numbered in the recipe's order, and blocks through all sources. Threads may share it."""
+
+    def __init__(self, recipe: Recipe, split: str, found: Found, evaluation: bool = False) -> None:
+        self.recipe, self.split, self.evaluation = recipe, split, evaluation
+        self.sources, self.snapshots = found.sources, found.snapshots
+        self.weigher = Weigher(recipe, found)
+        self.sizes = np.array([snapshot.samples for snapshot in self.snapshots], np.int64)
+        self.first_blocks = np.cumsum([0, *(len(snapshot.block_samples) for snapshot in self.snapshots)])
+        self.shares = self._each_in_turn() if evaluation else self.weigher.shares()
+        self.schedule = [] if evaluation else [(entry.at, self.weigher.shares(entry)) for entry in recipe.schedule]
+        self.notes = [*found.notes]
+        if self.shares.left_out:
+            self.notes.append(
+                f"Left out, because `where` or `splits` leaves no rows: {', '.join(self.shares.left_out)}."
+            )
+        self._small_source_rows = lru_cache(16)(lambda source: list(self._rows(source, 0, False)))
+
+    @cached_property
+    def identity(self) -> bytes:
+        """Equal for two servers exactly when they would give the same batches."""
+        recipe = replace(
+            self.recipe, name="", top=_without_places(self.recipe.top), notes=(), accept_changes=frozenset()
+        )
+        fingerprints = [snapshot.fingerprint.hex() for snapshot in self.snapshots]
+        return bytes.fromhex(records.digest_of(recipe, self.split, self.evaluation, fingerprints))
+
+    def window(self, source: int) -> int:
+        """The blocks that a source's shuffle holds at once, in a run that starts now."""
+        shuffle, snapshot = self.sources[source].shuffle, self.snapshots[source]
+        blocks = len(snapshot.block_samples)
+        if self.evaluation or not shuffle.enabled:
+            return UNSHUFFLED
+        if shuffle.window == "all":
+            return max(blocks, 1)
+        size = shuffle.window or min(constants.WINDOW_BYTES, constants.ALL_WINDOWS_BYTES // len(self.sources))
+        least = 1 if shuffle.window else constants.MIN_DEFAULT_WINDOW
+        return max(1, min(blocks, max(least, size * blocks // max(snapshot.size, 1))))
+
+    def window_bytes(self, source: int, window: int) -> int:
+        snapshot = self.snapshots[source]
+        return max(window, 1) * snapshot.size // max(len(snapshot.block_samples), 1)
+
+    def is_mapped(self, source: int) -> bool:
+        """Whether its blocks are views of its files. Others are copies, which no later write to a file can reach."""
+        return self.sources[source].shuffle.window == "all" and self.snapshots[source].is_mappable
+
+    def sample_bytes(self, source: int) -> int:
+        return max(1, self.snapshots[source].size // max(self.snapshots[source].samples, 1))
+
+    def sample_size(self, source: int) -> float:
+        """What one sample counts for in shares."""
+        snapshot = self.snapshots[source]
+        return snapshot.real_tokens / max(snapshot.samples, 1) if self.weigher.by == "tokens" else 1.0
+
+    def locate(self, block: int) -> tuple[int, int]:
+        """A block's source, and its number there."""
+        source = int(self.first_blocks.searchsorted(block, side="right")) - 1
+        return source, block - int(self.first_blocks[source])
+
+    def packing_key(self, seed: int, source: int, block: int, pass_number: int) -> int | None:
+        """What permutes a block's documents in one pass; None where they stay in order."""
+        if self.evaluation or not self.sources[source].shuffle.enabled:
+            return None
+        return hash_one(hash_one(key(seed, "pack", self.sources[source].key), pass_number), block)
+
+    def columns(self, single_source: bool) -> list[Columns]:
+        """For each source, the columns of a batch that holds its samples."""
+        return self._own_columns if single_source else self._all_columns
+
+    def read(self, source: int, block: int, columns: Columns, packing_key: int | None) -> Iterator[pa.RecordBatch]:
+        """A block's samples, with those of `columns` that its source has."""
+        snapshot, pack = self.snapshots[source], self.recipe.pack
+        number = int(snapshot.block_numbers[block])
+        if pack is None:
+            own = set(snapshot.schema.names)
+            schema = pa.schema(field for field in columns.schema if field.name in own)
+            return (conform(batch, schema) for batch in self._rows(source, block, self.is_mapped(source)))
+        # A small source may make thousands of passes, and each packs anew.
+        small = len(snapshot.block_samples) == 1 and snapshot.size <= constants.BLOCK_BYTES
+        rows = self._small_source_rows(source) if small else self._rows(source, block, False)
+        return Packer(pack, snapshot.reader.eos, columns.schema).pack(
+            rows, snapshot.reader.unfinished(number), packing_key
+        )
+
+    def _rows(self, source: int, block: int, mapped: bool) -> Iterator[pa.RecordBatch]:
+        snapshot = self.snapshots[source]
+        names = (
+            (snapshot.token_column or "", *snapshot.companions) if self.recipe.pack else tuple(snapshot.schema.names)
+        )
+        for arrays in snapshot.reader.rows(int(snapshot.block_numbers[block]), names, mapped):
+            yield pa.RecordBatch.from_arrays(arrays, names)
+
+    @cached_property
+    def _all_columns(self) -> list[Columns]:
+        return [self._join(list(zip(self.sources, self.snapshots, strict=True)))] * len(self.sources)
+
+    @cached_property
+    def _own_columns(self) -> list[Columns]:
+        return [self._join([pair]) for pair in zip(self.sources, self.snapshots, strict=True)]
+
+    def _join(self, sources: list[tuple[Source, Snapshot]]) -> Columns:
+        pack = self.recipe.pack
+        try:
+            schema = join_schemas((source.name, self._to_join(snapshot)) for source, snapshot in sources)
+        except TypeConflict as conflict:
+            raise RecipeError(self._rename_advice(conflict)) from None
+        if pack is None:
+            return Columns(schema)
+        ids = [
+            pack.pad,
+            *(each for _, snapshot in sources for each in (*snapshot.token_bounds, snapshot.reader.eos or 0)),
+        ]
+        return Columns(packed_schema(pack, narrowest_type(min(ids), max(ids)), schema))
+
+    def _to_join(self, snapshot: Snapshot) -> pa.Schema:
+        if self.recipe.pack is None:
+            return pa.schema(map(_as_typed, snapshot.schema))
+        return pa.schema(as_companion(snapshot.schema.field(name)) for name in snapshot.companions)
+
+    def _rename_advice(self, conflict: TypeConflict) -> str:
+        (first, first_type), (second, second_type) = conflict.sides
+        source, snapshot = next(
+            pair for pair in zip(self.sources, self.snapshots, strict=True) if pair[0].name == second
+        )
+        kept = source.columns or [(name, name) for name in snapshot.schema.names]
+        renamed = [(f"{second.rpartition('/')[2]}_{new}" if new == conflict.column else new, old) for new, old in kept]
+        return (
+            f'{source.place}: column {conflict.column!r} is {first_type} in source "{first}", but {second_type} in '
+            f'"{second}", and one batch cannot hold both. Rename it in "{second}" with '
+            f"`columns: {{{', '.join(f'{_in_yaml(new)}: {_in_yaml(old)}' for new, old in renamed)}}}`, "
+            "or use single_source=True."
+        )
+
+    def _each_in_turn(self) -> Shares:
+        sizes = self.sizes.tolist()
+        if not any(sizes):
+            raise RecipeError(f'{self.recipe.name}: `where` and `splits` leave no rows in split "{self.split}".')
+        empty = tuple(source.name for source, size in zip(self.sources, sizes, strict=True) if not size)
+        asked = tuple(normalised([Fraction(size) for size in sizes]))
+        return Shares(asked, Weighting(tuple(sizes)), (Stated(0.0, b""),) * len(sizes), empty)
+
+
+def _in_yaml(name: str) -> str:
+    return name if name.isidentifier() and name.lower() != "null" else json.dumps(name, ensure_ascii=False)
+
+
+def _as_typed(field: pa.Field) -> pa.Field:
+    """Within a source a column of digits may turn out to be text. Between sources its type is settled."""
+    marks = {name: value for name, value in (field.metadata or {}).items() if name != WRITTEN_AS_TEXT}
+    return field.with_metadata(marks) if marks else field.remove_metadata()
+
+
+def _without_places(group: Group) -> Group:
+    def strip(member: Source | Group) -> Source | Group:
+        if isinstance(member, Group):
+            return _without_places(member)
+        tokenize = member.tokenize and replace(member.tokenize, tokenizer="")
+        return replace(member, name="", paths={}, storage={}, tokenize=tokenize, expect_rows=None, expect_tokens=None)
+
+    return replace(group, name="", members=tuple(map(strip, group.members)))

@@ -1,0 +1,196 @@
+"""Puts a stream on its course: at the start, at a checkpoint, at another step, or under new weights."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from fractions import Fraction
+
+from riffle import CheckpointError, RecipeError
+from riffle_server.order.steps import Mark, OutOfReach
+from riffle_server.order.timeline import LAST_SLOT, Phase, Rules
+from riffle_server.recipe.values import ScheduleEntry
+from riffle_server.run.changes import Changes, accepted_changes
+from riffle_server.run.run_order import Geometry, Member, RunOrder, StreamState, for_members, rules_for, shares_at
+from riffle_server.run.saved import Saved, contradiction, lap_fits, mark_at, read_checkpoint
+from riffle_server.run.scanned_recipe import ScannedRecipe
+
+
+class Seeker:
+    """Threads may share it. Streams that agree on everything get the same RunOrder, and so share its work."""
+
+    def __init__(self, scanned_recipe: ScannedRecipe) -> None:
+        self.scanned_recipe = scanned_recipe
+        self._members = tuple(Member.of(scanned_recipe, number) for number in range(len(scanned_recipe.sources)))
+        self._run_orders: weakref.WeakValueDictionary[object, RunOrder] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def start(self, geometry: Geometry, seed: int | None = None, members: tuple[Member, ...] = ()) -> StreamState:
+        """`members` are those of a run that has begun, whose recipe may since have listed them in another order."""
+        members = members or self._members
+        run_order = self._run_order(geometry, self.scanned_recipe.recipe.seed if seed is None else seed, members)
+        run_order.check_whole_steps(for_members(members, shares_at(self.scanned_recipe, 0)[-1][1].weighting), 0)
+        with _within_reach():
+            return StreamState(run_order, run_order.origin, run_order.anchor_at(run_order.origin, False))
+
+    def resume(self, geometry: Geometry, saved: Saved, seed: int | None = None) -> StreamState:
+        message, recipe = saved.message, self.scanned_recipe.recipe
+        saved.check_stream(recipe, self.scanned_recipe.split, self.scanned_recipe.evaluation)
+        if seed is None and recipe.seed != message.recipe_seed:
+            seed = recipe.seed
+        if seed not in (None, message.seed):
+            raise CheckpointError(
+                f"the checkpoint was made with seed {message.seed}, not {seed}. Use that seed, or start afresh."
+            )
+        saved.check_phase()
+        return self._go_on(geometry, saved, accepted_changes(self.scanned_recipe, self._members, saved))
+
+    def reweight(self, geometry: Geometry, stream_state: StreamState, weights: Mapping[str, Fraction]) -> StreamState:
+        if self.scanned_recipe.evaluation:
+            raise RecipeError("an evaluation gives every sample once, so it has no weights to change.")
+        run_order = stream_state.run_order
+        shares = self.scanned_recipe.weigher.shares(ScheduleEntry(0, weights, place="reweight"))
+        weighting = for_members(run_order.members, shares.weighting)
+        saved = read_checkpoint(run_order.checkpoint(stream_state.mark, stream_state.anchor))
+        return self._go_on(
+            geometry, saved, Changes(list(run_order.members), weighting, warnings=list(stream_state.warnings))
+        )
+
+    def seek(self, stream_state: StreamState, step: int) -> StreamState:
+        run_order = stream_state.run_order
+        with _within_reach():
+            if self.scanned_recipe.evaluation:
+                start = _start_of_evaluation(stream_state, step)
+            else:
+                start = stream_state.mark if step >= stream_state.mark.step else _earliest(stream_state)
+            found = run_order.steps.seek(start, step) if step >= start.step else None
+        if found is None or run_order.steps.slot(found) < found.phase.start:
+            raise CheckpointError(
+                f"step {step:,} lies before a change of weights, sources or global batch (the last one that was asked "
+                f"for came at step {stream_state.anchor.step:,}), and the checkpoint no longer describes it. Use an "
+                "earlier checkpoint."
+            )
+        return replace(stream_state, mark=found)
+
+    def seek_epoch(self, stream_state: StreamState, epoch: int) -> StreamState:
+        """From the start of the order to the start of an epoch."""
+        run_order, mark = stream_state.run_order, stream_state.mark
+        if epoch and (run_order.rules.epoch == "endless" or self.scanned_recipe.evaluation):
+            raise RecipeError(f"this stream has only one epoch, so there is no epoch {epoch:,}.")
+        if not run_order.rules.has_laps:
+            return self.seek(stream_state, epoch * run_order.epoch_steps(mark))
+        if epoch > run_order.steps.reach:
+            raise RecipeError(f"epoch {epoch:,} is out of reach: at most {run_order.steps.reach:,} can be worked out.")
+        with _within_reach():
+            while mark.epoch < epoch:
+                mark = run_order.steps.seek(mark, mark.step + run_order.steps.left(mark))
+        return replace(stream_state, mark=mark)
+
+    def _run_order(self, geometry: Geometry, seed: int, members: tuple[Member, ...]) -> RunOrder:
+        facts = (
+            members,
+            rules_for(self.scanned_recipe, geometry, seed, members),
+            geometry.global_batch,
+            geometry.drop_last,
+        )
+        with self._lock:
+            run_order = self._run_orders.get(facts)
+            if run_order is None:
+                run_order = self._run_orders[facts] = RunOrder(self.scanned_recipe, *facts)
+        return run_order
+
+    def _go_on(self, geometry: Geometry, saved: Saved, changes: Changes) -> StreamState:
+        run_order = self._run_order(geometry, saved.rules.seed, tuple(changes.members))
+        mark, anchor, rules = saved.mark, saved.message.anchor, replace(run_order.rules, schedule=())
+        run_order.check_whole_steps(changes.weighting, mark.position)
+        only_marked = not any(each.has_laps or each.widths for each in (rules, saved.rules))
+        same_phase = changes.weighting == mark.phase.weighting and (rules == saved.rules or only_marked)
+        new_order = changes.new_sources or changes.new_weights or not same_phase
+        if new_order:
+            mark = replace(mark, phase=run_order.timeline.settled(_next_phase(saved, changes, rules)))
+        elif run_order.timeline.stretch(mark.phase).end <= saved.slot:
+            raise contradiction()
+        same_steps = (anchor.global_batch, anchor.drop_last) == (geometry.global_batch, geometry.drop_last)
+        with _within_reach():
+            mark = run_order.steps.settled(mark)
+            if self.scanned_recipe.evaluation:  # it starts again in every loop, whatever has changed
+                mark = run_order.origin if mark.epoch else mark
+                anchor = run_order.anchor_at(run_order.origin, False)
+            elif new_order or rules != saved.rules or not same_steps:
+                anchor = run_order.anchor_at(mark, anchor.order_changed or new_order)
+        return StreamState(run_order, mark, anchor, (*changes.warnings, *_batch_warnings(saved, run_order)))
+
+
+def _next_phase(saved: Saved, changes: Changes, rules: Rules) -> Phase:
+    """The phase that starts at the checkpoint, in which each source goes on where it was."""
+    mark, phase = saved.mark, saved.stretch.phase_from(saved.slot)
+    same_lap = saved.rules.has_laps and rules.has_laps
+    new = [0] * (len(changes.members) - len(phase.drawn))
+    drawn, lap_drawn = [*phase.drawn, *new], [*(phase.lap_drawn if same_lap else phase.drawn), *new]
+    for place in changes.new_data:
+        passes_begun = -(-drawn[place] // max(saved.message.phase.sources[place].samples, 1))
+        drawn[place] = lap_drawn[place] = passes_begun * rules.sizes[place]
+    if max(drawn) > LAST_SLOT // 2:
+        raise contradiction()
+    return replace(
+        phase.weighted(changes.weighting),
+        start=mark.position if rules.widths is None else mark.step,
+        drawn=tuple(drawn),
+        lap=phase.lap if same_lap else mark.epoch,
+        lap_position=phase.lap_position if same_lap else mark.epoch_position,
+        lap_drawn=tuple(lap_drawn),
+    )
+
+
+def _earliest(stream_state: StreamState) -> Mark:
+    """The earliest mark from which steps can be counted. Its phase may start later, and then so does what is known."""
+    run_order, mark, anchor = stream_state.run_order, stream_state.mark, stream_state.anchor
+    start, has_laps = mark_at(anchor, mark.phase), run_order.rules.has_laps
+    if not anchor.order_changed and (not has_laps or start.epoch <= run_order.steps.reach):
+        phase = run_order.origin.phase
+        while run_order.timeline.stretch(phase).end <= run_order.steps.slot(start) and phase.lap <= start.epoch:
+            phase = run_order.timeline.following(phase)
+        start = replace(start, phase=phase)
+        if has_laps and not (lap_fits(start) and run_order.steps.left(start)):
+            raise contradiction()
+    elif has_laps and start.epoch < mark.epoch:
+        return replace(mark, step=mark.epoch_step, position=mark.epoch_position)
+    return start
+
+
+def _start_of_evaluation(stream_state: StreamState, step: int) -> Mark:
+    """An evaluation that resumed at another batch size has steps that no whole loop has. It can only start again."""
+    run_order, mark = stream_state.run_order, stream_state.mark
+    length = run_order.epoch_steps(run_order.origin)
+    if step and (mark.step >= length or run_order.steps.seek(run_order.origin, mark.step).position != mark.position):
+        raise CheckpointError(
+            f"this evaluation resumed after a change, so step {step:,} is not one place. Use seek(0), or a new stream."
+        )
+    if step >= length:
+        raise RecipeError(f"this evaluation has {length:,} steps, so there is no step {step:,}.")
+    return run_order.origin
+
+
+def _batch_warnings(saved: Saved, run_order: RunOrder) -> Iterator[str]:
+    before, now, step = saved.message.anchor.global_batch, run_order.steps.global_batch, saved.mark.step
+    widths = zip(saved.rules.widths or (), run_order.rules.widths or (), run_order.members, strict=False)
+    if before and now and before != now:
+        yield f"The global batch changes from {before:,} to {now:,} samples at step {step:,}."
+    elif bool(before) != bool(now):
+        yield (
+            f"The checkpoint was made with single_source={not before}, but this stream has single_source={not now}, "
+            f"so the sources come in another order from step {step:,}."
+        )
+    elif any(old != new for old, new, member in widths if member.source is not None):
+        yield f"The global batch changes at step {step:,}, and with it the order of the sources."
+
+
+@contextmanager
+def _within_reach() -> Iterator[None]:
+    try:
+        yield
+    except OutOfReach as error:
+        raise RecipeError(str(error)) from None

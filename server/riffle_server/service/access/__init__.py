@@ -1,0 +1,1 @@
+"""Who may connect, and which recipes they may open."""

@@ -1,0 +1,1 @@
+"""Open jobs, and what the state store keeps of them."""

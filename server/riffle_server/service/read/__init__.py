@@ -1,0 +1,1 @@
+"""The Read call: its protocol, its flow control and its frames."""

@@ -1,0 +1,109 @@
+"""Decides how far the server runs ahead of each consumer, so that all of them together stay within the budget."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from riffle import RecipeError, Unavailable
+from riffle_server.delivery.engine import Engine, mean_sample_bytes
+from riffle_server.delivery.spans import ConsumerId
+from riffle_server.order.samples import MAX_SPAN_POSITIONS
+from riffle_server.recipe.sizes import format_size
+from riffle_server.run.run_order import StreamState
+
+_SPAN_BYTES = 32 << 20  # each span costs a fixed amount of Python on both sides
+_MIN_SPAN_BYTES = 32 << 10
+_SPAN_SAMPLES = 1 << 13
+_MIN_SAMPLE_BYTES = 256  # the plans of the spans ahead take memory for each sample too
+_DEPTH = 3
+_SPARE = 2  # a loop still holds a batch of one span when it takes the next
+_KEPT_SPAN_BYTES = 4 << 20  # a smaller span is copied sooner than mapped
+_LARGE_STEP_BYTES = 32 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class FlowWindow:
+    step_bytes: int  # estimated
+    span_steps: int
+    spare: int = 0  # acknowledged spans that a client may go on using in shared memory
+
+    @property
+    def span_bytes(self) -> int:
+        return self.step_bytes * self.span_steps
+
+    @property
+    def is_large(self) -> bool:
+        return self.step_bytes > _LARGE_STEP_BYTES
+
+    @property
+    def depth(self) -> int:
+        """Spans that may be unacknowledged."""
+        return 2 if self.is_large else _DEPTH
+
+    @property
+    def reserved(self) -> int:
+        """What the server may hold for it. Large steps are made and sent one at a time."""
+        return self.span_bytes if self.is_large else self.span_bytes * (self.depth + self.spare)
+
+    def as_started(self, asked_steps: int, shares_memory: bool) -> FlowWindow:
+        """Replicas must agree on the steps of a span, so the client has the last word."""
+        steps = min(asked_steps, _SPAN_SAMPLES) or self.span_steps
+        return FlowWindow(self.step_bytes, steps, self.spare if shares_memory else 0)
+
+
+class RunAhead:
+    def __init__(self, engine: Engine) -> None:
+        self._budget, self._cache = engine.budget, engine.cache
+        self.reserved = 0
+        self._offered = 0
+
+    def flow_window(self, stream_state: StreamState, consumer_id: ConsumerId, may_share_memory: bool) -> FlowWindow:
+        run_order = stream_state.run_order
+        global_batch = max(run_order.rules.widths or (run_order.steps.global_batch,))
+        batch = global_batch // consumer_id.world_size
+        step_bytes = batch * max(mean_sample_bytes(run_order, stream_state.mark), _MIN_SAMPLE_BYTES)
+        if step_bytes > self._budget.memory // 2:
+            raise RecipeError(
+                f"a batch of {batch:,} samples takes about {format_size(step_bytes)}, more than half of the server's "
+                f"{format_size(self._budget.memory)}. Lower batch_size, or raise --memory (RIFFLE_MEMORY)."
+            )
+        # Each consumer takes its job's fair part, and at most a slice of what is left, so that some is always left.
+        left = max(0, self._budget.run_ahead - self.reserved - self._offered)
+        part = min(self._budget.run_ahead // (consumer_id.world_size * consumer_id.workers), left // 3)
+        spare = _SPARE if may_share_memory else 0
+        fair = max(part // (_DEPTH + spare), min(part // _DEPTH, _KEPT_SPAN_BYTES - 1))
+        most = min(
+            _SPAN_BYTES // step_bytes,
+            _SPAN_SAMPLES // batch,
+            MAX_SPAN_POSITIONS // (global_batch * consumer_id.workers),
+        )
+        steps = max(1, min(most, max(fair, _MIN_SPAN_BYTES) // step_bytes))
+        can_afford_spares = _KEPT_SPAN_BYTES <= steps * step_bytes <= fair
+        return FlowWindow(step_bytes, steps, spare if can_afford_spares else 0)
+
+    @contextlib.contextmanager
+    def offering(self, flow_window: FlowWindow) -> Iterator[None]:
+        """Until a consumer starts, so that streams which open together are not all offered the same memory."""
+        self._offered += flow_window.reserved
+        try:
+            yield
+        finally:
+            self._offered -= flow_window.reserved
+
+    def reserve(self, flow_window: FlowWindow) -> None:
+        """A consumer gets at least one step, so large batches may take memory that was meant for blocks."""
+        if self.reserved and self.reserved + flow_window.reserved > self._budget.memory * 5 // 8:
+            raise Unavailable(
+                f"the server is full: the batches on their way to its consumers may take {format_size(self.reserved)}, "
+                f"and this one needs {format_size(flow_window.reserved)} more. Raise --memory, or add a replica."
+            )
+        self._add(flow_window.reserved)
+
+    def release(self, flow_window: FlowWindow) -> None:
+        self._add(-flow_window.reserved)
+
+    def _add(self, size: int) -> None:
+        self.reserved += size
+        self._cache.lent = max(0, self.reserved - self._budget.run_ahead)

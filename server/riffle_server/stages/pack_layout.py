@@ -1,0 +1,94 @@
+"""Decides which span of which document goes where in a block's sequences. Lengths in, arrays out.
+
+The number of sequences depends on the lengths alone, never on the key, so it is the same in every pass.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from typing import NamedTuple
+
+import numpy as np
+
+from riffle_server.order.keys import Ints
+from riffle_server.order.permutation import permutation
+from riffle_server.recipe.values import Pack
+from riffle_server.stages.ranges import spread
+
+
+class Layout(NamedTuple):
+    """Segments, in the order of the sequences that hold them. A document's last token may be the added `eos`."""
+
+    documents: Ints
+    starts: Ints  # within the document
+    lengths: Ints
+    counts: Ints  # of segments, for each sequence
+
+
+def width(pack: Pack) -> int:
+    """The tokens stored for a sequence: with `shift`, one more than its length, for the last label."""
+    return pack.length + pack.shift
+
+
+def packed_lengths(pack: Pack, lengths: Ints, ends_with_eos: Ints) -> Ints:
+    """Each document's length once `eos` is added and `too_long` has had its say."""
+    lengths = lengths + ends_with_eos
+    return np.minimum(lengths, width(pack)) if pack.too_long == "truncate" else lengths
+
+
+def sequences_in(pack: Pack, tokens: Ints) -> Ints:
+    """How many sequences it takes to hold each number of tokens, end to end."""
+    return np.maximum(-(-(tokens - pack.shift) // pack.length), tokens > 0)
+
+
+def lay_out(pack: Pack, lengths: Ints, key: int | None) -> Layout:
+    """`lengths` come from `packed_lengths`. Without a key the documents stay in order."""
+    order = np.arange(len(lengths), dtype=np.int64) if key is None else permutation(key, len(lengths))
+    order = order[lengths[order] > 0]
+    layout = (_concat if pack.method == "concat" else _best_fit)(pack, lengths[order])
+    return layout._replace(documents=order[layout.documents])
+
+
+def _concat(pack: Pack, lengths: Ints) -> Layout:
+    ends, total = np.cumsum(lengths), lengths.sum(keepdims=True)
+    firsts = np.arange(sequences_in(pack, total)[0], dtype=np.int64) * pack.length
+    stops = np.minimum(firsts + width(pack), total)
+    first_documents = np.searchsorted(ends, firsts, side="right")
+    counts = np.searchsorted(ends, stops, side="left") - first_documents + 1
+    documents = spread(first_documents, counts)
+    begins = (ends - lengths)[documents]
+    starts = np.maximum(np.repeat(firsts, counts), begins)
+    return Layout(documents, starts - begins, np.minimum(np.repeat(stops, counts), ends[documents]) - starts, counts)
+
+
+def _best_fit(pack: Pack, lengths: Ints) -> Layout:
+    cuts = sequences_in(pack, lengths)
+    documents = np.repeat(np.arange(len(lengths), dtype=np.int64), cuts)
+    starts = spread(np.zeros_like(cuts), cuts) * pack.length
+    spans = np.minimum(lengths[documents] - starts, width(pack))
+    longest_first = np.argsort(-spans, kind="stable")
+    sequences = _fill_sequences(spans[longest_first], width(pack))
+    order = longest_first[np.argsort(sequences, kind="stable")]
+    return Layout(documents[order], starts[order], spans[order], np.bincount(sequences))
+
+
+def _fill_sequences(spans: Ints, capacity: int) -> Ints:
+    """Gives each of the falling `spans` the sequence with the least room that holds it. Equal spans go together."""
+    full = int(np.count_nonzero(spans == capacity))
+    sequences, taken, opened = list(range(full)), [1] * full, full
+    rooms: list[tuple[int, int]] = []  # (room, sequence), sorted
+    values, repeats = np.unique(spans[full:], return_counts=True)
+    for span, left in zip(values[::-1].tolist(), repeats[::-1].tolist(), strict=True):
+        while left:
+            index = bisect_left(rooms, (span, 0))
+            if index < len(rooms):
+                room, sequence = rooms.pop(index)
+            else:
+                room, sequence, opened = capacity, opened, opened + 1
+            fitting = min(left, room // span)
+            sequences.append(sequence)
+            taken.append(fitting)
+            left -= fitting
+            if room > fitting * span:
+                insort(rooms, (room - fitting * span, sequence))
+    return np.repeat(np.array(sequences, np.int64), np.array(taken, np.int64))

@@ -1,0 +1,1 @@
+"""Ranged reads from disks, S3 and other URLs."""

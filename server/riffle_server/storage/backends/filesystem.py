@@ -1,0 +1,222 @@
+"""Files behind any other fsspec URL. fsspec has no conditional read, so the version is looked up after each one."""
+
+from __future__ import annotations
+
+import contextlib
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime
+from email.utils import parsedate_to_datetime
+from functools import partial
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+import fsspec
+import pyarrow as pa
+
+from riffle import DataError, RecipeError, Unavailable
+from riffle_server.storage.backends.ranged import RangedFile
+from riffle_server.storage.backends.retry import Fault, Kind, kind_of_status, retrying
+from riffle_server.storage.files import File, FileInfo
+from riffle_server.storage.secrets import redact, redact_path
+
+T = TypeVar("T")
+
+# Each implementation has its own names. The first that a file has is used.
+_TAGS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "sha", "Content-MD5", "Digest")
+_TIMES = ("mtime", "LastModified", "Last-Modified", "last_modified", "updated", "modify", "created")
+_DEEPEST = 64  # a remote link may lead back to its own folder
+
+
+class Filesystem:
+    def __init__(self, protocol: str, url: str, options: Mapping[str, Any]) -> None:
+        try:
+            kind = fsspec.get_filesystem_class(protocol)
+            self._fs = kind(**{**kind._get_kwargs_from_urls(url), **options, "use_listings_cache": False})
+            return
+        except (ImportError, TypeError, ValueError) as error:
+            cause, fix = str(error), "Correct `path` or `storage`, or install what the protocol needs."
+            failure: type[Exception] = RecipeError
+        except Exception as error:  # some implementations connect at once
+            cause, fix, failure = str(error), "Check the address and the `storage` options.", Unavailable
+        raise failure(f"Cannot open {redact_path(url)}: {redact(cause).rstrip('.')}. {fix}")
+
+    def stat(self, path: str, *, listing: bool = True) -> FileInfo | None:
+        entry = self._call(partial(self._fs.info, path), "read", path, listing=listing)
+        return None if entry is None or entry["type"] == "directory" else _describe(path, entry)
+
+    def is_folder(self, path: str) -> bool:
+        entry = self._call(partial(self._fs.info, path), "list", path, listing=True)
+        return entry is not None and entry["type"] == "directory"
+
+    def walk(self, folder: str, depth: int | None, skip: Callable[[str], bool]) -> Iterator[FileInfo]:
+        base = folder if folder.endswith("/") else folder + "/"
+        depth = _DEEPEST if depth is None else depth
+        for name, info in self._children(base, skip):
+            if info:
+                yield info
+            elif depth > 1:
+                yield from self.walk(base + name, depth - 1, skip)
+
+    def file(self, info: FileInfo) -> File:
+        return FilesystemFile(info, self)
+
+    def read(self, file: File, start: int, stop: int) -> bytes | None:
+        def attempt() -> bytes:
+            data: bytes = self._fs.cat_file(file.info.path, start=start, end=stop)
+            if len(data) == file.size:  # a server that ignores ranges
+                return data[start:stop]
+            if len(data) != stop - start:
+                raise Fault(Kind.PASSING, f"the answer had {len(data):,} of {stop - start:,} bytes")
+            return data
+
+        def checked() -> bytes | None:
+            try:
+                data = _sorting_faults(attempt)
+            except Fault as fault:
+                if fault.kind is not Kind.UNREACHABLE:
+                    file.check()  # a shorter version explains a short or refused range
+                raise
+            file.check()
+            return data
+
+        return retrying(checked, "read", file.path, counted=True)
+
+    def load(self, path: str) -> bytes | None:
+        return self._call(partial(self._fs.cat_file, path), "read", path)
+
+    def save(self, path: str, data: bytes, *, durable: bool) -> None:
+        def attempt() -> bool:
+            partial_path = f"{path}.{uuid.uuid4().hex}.tmp"
+            self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+            self._fs.pipe_file(partial_path, data)
+            self._fs.mv(partial_path, path)
+            return True
+
+        if not self._call(attempt, "write", path):
+            raise FileNotFoundError("its folder cannot be made")
+
+    def remove(self, path: str) -> None:
+        self._call(partial(self._fs.rm_file, path), "remove", path)
+
+    def touch(self, path: str) -> None:
+        if (data := self.load(path)) is not None:
+            self.save(path, data, durable=False)
+
+    def _children(self, base: str, skip: Callable[[str], bool]) -> Iterator[tuple[str, FileInfo | None]]:
+        """The name of each entry in a folder, with its facts if it is a file."""
+        own_name = self._fs._strip_protocol(base).strip("/")
+        for entry in self._call(partial(self._fs.ls, base, detail=True), "list", base, listing=True) or ():
+            name = entry["name"].rstrip("/").rpartition("/")[2]
+            if entry["name"].strip("/") == own_name or skip(name):
+                continue
+            if entry["type"] == "link":
+                yield name, self.stat(base + name)
+            else:
+                yield name, None if entry["type"] == "directory" else _describe(base + name, entry)
+
+    def _call(self, action: Callable[[], T], verb: str, path: str, *, listing: bool = False) -> T | None:
+        return retrying(partial(_sorting_faults, action), verb, path, listing=listing)
+
+
+class Web(Filesystem):
+    """HTTP. A URL that ends in a slash is a folder, whose page links to its files."""
+
+    def __init__(self, protocol: str, url: str, options: Mapping[str, Any]) -> None:
+        import aiohttp
+
+        timeout = aiohttp.ClientTimeout(sock_connect=5, sock_read=15)
+        settings = {
+            "headers": {"Accept-Encoding": "identity", **options.get("headers", {})},
+            "client_kwargs": {"timeout": timeout, **options.get("client_kwargs", {})},
+        }
+        super().__init__(protocol, url, {**options, **settings})
+
+    def stat(self, path: str, *, listing: bool = True) -> FileInfo | None:
+        return None if path.endswith("/") else super().stat(path, listing=listing)
+
+    def is_folder(self, path: str) -> bool:
+        return path.endswith("/") and self._call(partial(self._fs.info, path), "list", path, listing=True) is not None
+
+    def _children(self, base: str, skip: Callable[[str], bool]) -> Iterator[tuple[str, FileInfo | None]]:
+        links = self._call(partial(self._fs.ls, base, detail=False), "list", base, listing=True) or ()
+        for name in {link.removeprefix(base) for link in links}:
+            own_name = name.removesuffix("/")
+            if own_name in ("", ".", "..") or any(mark in own_name for mark in "/?#") or skip(unquote(own_name)):
+                continue
+            if name.endswith("/"):
+                yield name, None
+            elif info := self.stat(base + name):
+                yield name, info
+
+
+class FilesystemFile(RangedFile):
+    def __init__(self, info: FileInfo, filesystem: Filesystem) -> None:
+        super().__init__(info)
+        self._filesystem = filesystem
+
+    @property
+    def is_local(self) -> bool:
+        return False
+
+    def check(self) -> None:
+        now = self._filesystem.stat(self.info.path, listing=False)
+        if now is None or now.version != self.info.version:
+            raise self._changed(vanished=now is None)
+
+    def _fetch(self, start: int, stop: int) -> pa.Buffer:
+        data = self._filesystem.read(self, start, stop)
+        if data is None:
+            raise self._changed(vanished=True)
+        return pa.py_buffer(data)
+
+
+def _sorting_faults(action: Callable[[], T]) -> T | None:
+    """One attempt. None if the file is missing."""
+    try:
+        return action()
+    except Fault:
+        raise
+    except Exception as raised:
+        # Over HTTP, fsspec reports every failure as a missing file, and gives the real one as the cause.
+        hidden = isinstance(raised, FileNotFoundError) and _is_from_aiohttp(raised.__cause__)
+        error = raised.__cause__ if hidden else raised
+        status = getattr(error, "status", None) or getattr(error, "code", None)
+        if isinstance(error, FileNotFoundError | NotADirectoryError) or status in (404, 410):
+            return None
+        if isinstance(status, int) and status >= 400:
+            raise Fault(kind_of_status(status), f"the server answered {status}") from None
+        raise Fault(_kind(error), f"{type(error).__name__}: {error}") from None
+
+
+def _is_from_aiohttp(error: BaseException | None) -> bool:
+    return type(error).__module__.startswith("aiohttp") or isinstance(error, TimeoutError | ConnectionError)
+
+
+def _kind(error: BaseException | None) -> Kind:
+    if isinstance(error, PermissionError):
+        return Kind.DENIED
+    if isinstance(error, ConnectionRefusedError | TimeoutError) or hasattr(error, "os_error"):
+        return Kind.UNREACHABLE
+    return Kind.LASTING if isinstance(error, NotImplementedError | TypeError | ValueError) else Kind.PASSING
+
+
+def _describe(path: str, entry: Mapping[str, Any]) -> FileInfo:
+    if entry.get("size") is None:
+        raise DataError(
+            f"The server does not tell the size of {redact_path(path)}. Download the file and use the copy."
+        )
+    modified = _seconds(next((entry[name] for name in _TIMES if entry.get(name)), 0))
+    tag = next((entry[name] for name in _TAGS if entry.get(name)), modified)
+    return FileInfo(path, int(entry["size"]), f"{entry['size']}-{tag}", modified)
+
+
+def _seconds(time: Any) -> float:
+    if isinstance(time, datetime):
+        return time.timestamp()
+    with contextlib.suppress(TypeError, ValueError):
+        return float(time)
+    for parse in (datetime.fromisoformat, parsedate_to_datetime):
+        with contextlib.suppress(ValueError):
+            return parse(str(time)).timestamp()
+    return 0.0

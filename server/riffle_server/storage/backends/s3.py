@@ -1,0 +1,187 @@
+"""Files in S3, or in a store that speaks its protocol. A file's version is its ETag."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from riffle_server.storage.backends.ranged import RangedFile
+from riffle_server.storage.backends.retry import Fault, Kind, retrying
+from riffle_server.storage.backends.s3_client import Missing, Replaced, S3Client
+from riffle_server.storage.backends.s3_route import Rerouted, Route
+from riffle_server.storage.files import File, FileInfo
+
+_BUCKET_AND_KEY = re.compile(r"\w+://(arn:[^/]*:accesspoint/[^/]+|[^/]*)/?(.*)", re.S)
+_FOLDER_MARKERS = ("/", "_$folder$")
+
+
+class S3:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._client = S3Client(options)
+        self._routes: dict[str, Route | None] = {}
+
+    def stat(self, path: str, *, listing: bool = True) -> FileInfo | None:
+        bucket, key = _split(path)
+        if not key or key.endswith("/"):
+            return None
+        try:
+            head = retrying(partial(self._head, bucket, key), "read", path, listing=listing)
+        except Missing:
+            return None
+        if not head["ContentLength"] and self.is_folder(path):  # an empty object that marks a folder
+            return None
+        return _describe(path, head["ContentLength"], head)
+
+    def is_folder(self, path: str) -> bool:
+        page = next(self._pages(path, MaxKeys=1), None)
+        return page is not None and (bool(page.get("Contents")) or not _split(path)[1])
+
+    def walk(self, folder: str, depth: int | None, skip: Callable[[str], bool]) -> Iterator[FileInfo]:
+        base = folder if folder.endswith("/") else folder + "/"
+        start = len(_split(base)[1])
+        objects: dict[str, Any] = {}
+        folders: set[str] = set()
+        for page in self._pages(base) if depth is None else self._pages(base, Delimiter="/"):
+            objects.update({entry["Key"][start:]: entry for entry in page.get("Contents", ())})
+            folders.update(entry["Prefix"][start:-1] for entry in page.get("CommonPrefixes", ()))
+        if depth is not None and depth > 1:
+            for name in folders:
+                if not skip(name):
+                    yield from self.walk(f"{base}{name}/", depth - 1, skip)
+        folders.update(name[: slash.start()] for name in objects for slash in re.finditer("/", name))
+        for name, entry in objects.items():
+            is_marker = not name or name.endswith(_FOLDER_MARKERS) or (name in folders and not entry["Size"])
+            if not is_marker and not any(map(skip, name.split("/"))):
+                yield _describe(base + name, entry["Size"], entry)
+
+    def file(self, info: FileInfo) -> File:
+        return S3File(info, self)
+
+    def get_range(self, info: FileInfo, start: int, stop: int) -> pa.Buffer:
+        """One attempt."""
+        bucket, key = _split(info.path)
+        span, tag = f"bytes={start}-{stop - 1}", f'"{info.version}"'
+        verify = partial(_verify, info, start, stop)
+        if route := self._routes.get(bucket):
+            try:
+                return route.get(key, {"Range": span, "If-Match": tag}, stop - start, verify)
+            except Rerouted:
+                self._routes.pop(bucket, None)
+        answer = self._client.call("get_object", Bucket=bucket, Key=key, Range=span, IfMatch=tag)
+        with self._client.faults(), contextlib.closing(answer["Body"]) as body:
+            verify(answer["ResponseMetadata"]["HTTPHeaders"])
+            data = body.read()
+            if bucket not in self._routes:
+                self._routes[bucket] = Route.learn(self._client, key)
+        if len(data) != stop - start:
+            raise Fault(Kind.PASSING, f"the answer had {len(data):,} of {stop - start:,} bytes")
+        return pa.py_buffer(data)
+
+    def load(self, path: str) -> bytes | None:
+        bucket, key = _split(path)
+
+        def attempt() -> bytes:
+            body = self._client.call("get_object", Bucket=bucket, Key=key)["Body"]
+            with self._client.faults(), contextlib.closing(body):
+                return bytes(body.read())
+
+        try:
+            return retrying(attempt, "read", path, listing=not self._client.has_answered)
+        except Missing:
+            return None
+
+    def save(self, path: str, data: bytes, *, durable: bool) -> None:
+        """An object always appears whole, and is durable once the store has answered."""
+        if not self._change("put_object", path, Body=data):
+            raise FileNotFoundError(f"there is no bucket {_split(path)[0]}")
+
+    def remove(self, path: str) -> None:
+        self._change("delete_object", path)
+
+    def touch(self, path: str) -> None:
+        source = dict(zip(("Bucket", "Key"), _split(path), strict=True))
+        if self.stat(path):  # stores disagree on the error for copying what is not there
+            self._change("copy_object", path, CopySource=source, MetadataDirective="REPLACE")
+
+    def _change(self, operation: str, path: str, **parameters: Any) -> bool:
+        bucket, key = _split(path)
+        attempt = partial(self._client.call, operation, Bucket=bucket, Key=key, **parameters)
+        try:
+            retrying(attempt, "write", path, listing=not self._client.has_answered)
+        except Missing:
+            return False
+        return True
+
+    def _head(self, bucket: str, key: str) -> Any:
+        try:
+            return self._client.call("head_object", Bucket=bucket, Key=key)
+        except Fault as fault:
+            if fault.kind not in (Kind.DENIED, Kind.LASTING):
+                raise
+        # An answer to HEAD has no body, so only a GET can tell an expired key from a wrong one.
+        with contextlib.suppress(Replaced):
+            self._client.call("get_object", Bucket=bucket, Key=key, Range="bytes=0-0")["Body"].close()
+        return self._client.call("head_object", Bucket=bucket, Key=key)
+
+    def _pages(self, folder: str, **parameters: Any) -> Iterator[Any]:
+        bucket, prefix = _split(folder if folder.endswith("/") else folder + "/")
+        while True:
+            attempt = partial(self._client.call, "list_objects_v2", Bucket=bucket, Prefix=prefix, **parameters)
+            try:
+                page = retrying(attempt, "list", folder, listing=True)
+            except Missing:
+                return
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            parameters["ContinuationToken"] = page["NextContinuationToken"]
+
+
+class S3File(RangedFile):
+    def __init__(self, info: FileInfo, s3: S3) -> None:
+        super().__init__(info)
+        self._s3 = s3
+
+    @property
+    def is_local(self) -> bool:
+        return False
+
+    def check(self) -> None:
+        now = self._s3.stat(self.info.path, listing=False)
+        if now is None or (now.version, now.size) != (self.info.version, self.size):
+            raise self._changed(vanished=now is None)
+
+    def _fetch(self, start: int, stop: int) -> pa.Buffer:
+        with contextlib.suppress(Missing, Replaced):
+            return retrying(partial(self._s3.get_range, self.info, start, stop), "read", self.path, counted=True)
+        self.check()  # tells the two apart, which the answer of some stores does not
+        raise self._changed()
+
+
+def _verify(info: FileInfo, start: int, stop: int, headers: Mapping[str, str]) -> None:
+    """Some stores and proxies ignore If-Match or Range."""
+    if _version(headers.get("etag") or info.version) != info.version:
+        raise Replaced
+    sent = headers.get("content-range")
+    if sent != f"bytes {start}-{stop - 1}/{info.size}" and (sent or stop - start != info.size):
+        raise Fault(Kind.PASSING, f"the answer held {sent or 'the whole file'}, not bytes {start}-{stop - 1}")
+
+
+def _split(url: str) -> tuple[str, str]:
+    match = _BUCKET_AND_KEY.match(url)
+    assert match, "only S3 URLs come here"
+    return match[1], match[2]
+
+
+def _describe(path: str, size: int, entry: Mapping[str, Any]) -> FileInfo:
+    # Listings give fractions of a second and HEAD does not, yet both must describe a file alike.
+    return FileInfo(path, size, _version(entry.get("ETag", "")), float(int(entry["LastModified"].timestamp())))
+
+
+def _version(etag: str) -> str:
+    return etag.removeprefix("W/").strip('"')

@@ -1,0 +1,15 @@
+import numpy as np
+
+from riffle_server.stages.ranges import copy_ranges, spread
+
+
+def test_ranges_are_copied_in_any_order_and_may_overlap_or_be_empty():
+    generator = np.random.default_rng(0)
+    memory = generator.integers(0, 256, 1000, np.uint8)
+    for count in (0, 1, 2, 50):
+        starts, lengths = generator.integers(0, 900, count), generator.integers(0, 100, count) // 7 * 7
+        expected = [at for start, length in zip(starts, lengths, strict=True) for at in range(start, start + length)]
+
+        assert spread(starts, lengths).tolist() == expected
+        assert copy_ranges(memory.ctypes.data + starts, lengths).to_pybytes() == memory[expected].tobytes()
+        assert copy_ranges(memory.ctypes.data + starts, 1).to_pybytes() == memory[starts].tobytes()
