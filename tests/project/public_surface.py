@@ -19,6 +19,7 @@ MODULES = ("riffle", "riffle.torch", "riffle.hf", "riffle.lightning", "riffle.ra
 NOT_OFFERED = {
     "Batch": {"__init__"},
     "File": {"__init__", "check", "is_local", "read_into", "will_read"},
+    "Format": {"as_released"},
     "Piece": {"skip", "tokens", "unfinished"},
     "Scan": {"__init__", "digest", "digest_covers_all", "each_piece", "mappable", "piece", "pieces"},
     "Shard": {"__init__"},

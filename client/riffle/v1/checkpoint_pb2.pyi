@@ -78,7 +78,7 @@ class Phase(_message.Message):
     def __init__(self, start: _Optional[int] = ..., position: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[SourceState, _Mapping]]] = ..., epoch_rule: _Optional[str] = ..., lap: _Optional[int] = ..., lap_position: _Optional[int] = ..., round_robin: bool = ..., turn: _Optional[int] = ...) -> None: ...
 
 class SourceState(_message.Message):
-    __slots__ = ("key", "fingerprint", "settings_digest", "shards", "samples", "weight", "drawn", "lap_drawn", "window", "width", "turn", "removed", "stated_weight", "stated_rule")
+    __slots__ = ("key", "fingerprint", "settings_digest", "shards", "samples", "weight", "drawn", "lap_drawn", "window", "width", "turn", "removed", "stated_weight", "stated_rule", "corrected")
     KEY_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +93,7 @@ class SourceState(_message.Message):
     REMOVED_FIELD_NUMBER: _ClassVar[int]
     STATED_WEIGHT_FIELD_NUMBER: _ClassVar[int]
     STATED_RULE_FIELD_NUMBER: _ClassVar[int]
+    CORRECTED_FIELD_NUMBER: _ClassVar[int]
     key: str
     fingerprint: bytes
     settings_digest: bytes
@@ -107,4 +108,5 @@ class SourceState(_message.Message):
     removed: bool
     stated_weight: float
     stated_rule: bytes
-    def __init__(self, key: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., settings_digest: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., weight: _Optional[int] = ..., drawn: _Optional[int] = ..., lap_drawn: _Optional[int] = ..., window: _Optional[int] = ..., width: _Optional[int] = ..., turn: _Optional[int] = ..., removed: bool = ..., stated_weight: _Optional[float] = ..., stated_rule: _Optional[bytes] = ...) -> None: ...
+    corrected: bool
+    def __init__(self, key: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., settings_digest: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., weight: _Optional[int] = ..., drawn: _Optional[int] = ..., lap_drawn: _Optional[int] = ..., window: _Optional[int] = ..., width: _Optional[int] = ..., turn: _Optional[int] = ..., removed: bool = ..., stated_weight: _Optional[float] = ..., stated_rule: _Optional[bytes] = ..., corrected: bool = ...) -> None: ...

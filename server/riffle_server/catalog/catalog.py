@@ -18,7 +18,7 @@ from riffle_server.catalog.runners.tasks import Progress, Runner
 from riffle_server.recipe.sizes import format_size
 from riffle_server.recipe.splits import canonical_split
 from riffle_server.recipe.values import Recipe, Source
-from riffle_server.stages.tokenize import Tokenizer, load_tokenizer
+from riffle_server.stages.tokenizer import Tokenizer, load_tokenizers
 from riffle_server.storage.access import Storage
 from riffle_server.storage.cache.cache import Cache
 from riffle_server.storage.state.store import DamagedRecord, Store
@@ -82,7 +82,7 @@ class Catalog:
         sources, pinned, counter = recipe.sources, pins or {}, progress or Progress()
         with ThreadPoolExecutor(_SOURCES_AT_ONCE, "catalog") as pool:
             listings = list(pool.map(lambda source: list_shards(source, Storage(source.storage)), sources))
-            tokenizers = _load_tokenizers(sources)
+            tokenizers = load_tokenizers(sources)
             chosen = [
                 _select(source, listing, split, tokenizers) for source, listing in zip(sources, listings, strict=True)
             ]
@@ -174,11 +174,6 @@ class Catalog:
             )
 
 
-def _load_tokenizers(sources: tuple[Source, ...]) -> dict[str, Tokenizer]:
-    options = {source.tokenize.tokenizer: source.storage for source in sources if source.tokenize}
-    return {name: load_tokenizer(name, storage) for name, storage in options.items()}
-
-
 def _splits_of(source: Source, listing: Listing) -> list[str]:
     dealt = (
         [name for name, share in source.splits.shares if share] if source.splits and "train" in listing.splits else None
@@ -202,7 +197,7 @@ def _select(source: Source, listing: Listing, split: str, tokenizers: Mapping[st
     name = split if split in names else next((n for n in names if canonical_split(n) == canonical_split(split)), None)
     if name is None:
         return None
-    tokenizer = tokenizers[source.tokenize.tokenizer] if source.tokenize else None
+    tokenizer = tokenizers.get(source.key)
     if name != "train" and listing.splits.get(name):
         return Selection(source, listing.splits[name], None, False, tokenizer)
     return Selection(source, listing.splits["train"], name if source.splits else None, True, tokenizer)

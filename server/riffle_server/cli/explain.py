@@ -22,7 +22,7 @@ from riffle_server.cli.reading import scan, seed_option, split_option
 from riffle_server.inspect.history import History, Visit
 from riffle_server.inspect.origins import Origin, Origins, Row
 from riffle_server.order.steps import OutOfReach
-from riffle_server.run.saved import Saved, pins_for, read_checkpoint
+from riffle_server.run.saved import Saved, as_begun, pins_for, read_checkpoint
 from riffle_server.run.scanned_recipe import ScannedRecipe
 from riffle_server.service.access.recipes import recipe_at
 from riffle_server.service.state import Resources
@@ -126,7 +126,7 @@ def _scanned_recipe(path: str, split: str, saved: Saved | None, resources: Resou
     if click.get_current_context().get_parameter_source("split") is ParameterSource.DEFAULT:
         split = saved.message.split
     # The question is what the run saw, so a change that a resume would accept must not pass here.
-    recipe, evaluation = replace(recipe, accept_changes=frozenset()), saved.message.evaluation
+    recipe, evaluation = replace(as_begun(recipe, saved), accept_changes=frozenset()), saved.message.evaluation
     return scan(resources.catalog(), recipe, split, evaluation, pins_for(recipe, split, evaluation, saved))
 
 

@@ -79,6 +79,7 @@ class Format(ABC):
     suffixes: ClassVar[tuple[str, ...]] = ()  # of a plug-in, such as ".fvecs"; the registry has the built-in ones
     option_names: ClassVar[tuple[str, ...]] = ()
     version: ClassVar[int] = 1  # raise it when cached scans no longer hold
+    as_released = False  # the run began under release 1.0, and keeps the rows and values that it had
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         self.options = dict(options or {})

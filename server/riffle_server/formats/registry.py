@@ -63,7 +63,9 @@ def find_format(choice: FormatChoice) -> Format:
     """The format that a listed shard names, with its options checked."""
     if choice.name is None:
         raise ValueError("a format is found by its name, which listing fills in")
-    return format_class(choice.name)(choice.options)
+    reader = format_class(choice.name)(choice.options)
+    reader.as_released = choice.as_released
+    return reader
 
 
 def format_class(name: str) -> type[Format]:

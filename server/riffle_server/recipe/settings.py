@@ -84,13 +84,16 @@ def _format(node: Node) -> FormatChoice:
 def _tokenize(node: Node, base: str) -> Tokenize | None:
     if node.is_off:
         return None
-    fields = node.fields(("tokenizer", "column"), "{tokenizer: FILE or HUB NAME, column: text}", ("tokenizer",))
+    fields = node.fields(
+        ("tokenizer", "column", "special_tokens"), "{tokenizer: FILE or HUB NAME, column: text}", ("tokenizer",)
+    )
     tokenizer = fields["tokenizer"].text("a tokenizer.json file or a hub name")
     path = absolute(tokenizer, base)
     if tokenizer.lower().endswith(".json") or tokenizer[0] in "./~" or is_url(tokenizer) or is_on_disk(path):
         tokenizer = path
-    column = fields.given("column")
-    return Tokenize(tokenizer, column.text("the name of a column")) if column else Tokenize(tokenizer)
+    column, special = fields.given("column"), fields.given("special_tokens")
+    name = column.text("the name of a column") if column else "text"
+    return Tokenize(tokenizer, name, bool(special and special.flag()), special is not None)
 
 
 def _storage(node: Node) -> dict[str, Any]:

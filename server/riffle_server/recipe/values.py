@@ -61,6 +61,8 @@ class Pack:
 class Tokenize:
     tokenizer: str  # an absolute path or URL, or a hub name
     column: str = "text"
+    special_tokens: bool = False  # add what the tokenizer adds to plain text, such as BOS
+    states_special_tokens: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +85,7 @@ class Template:
 class FormatChoice:
     name: str | None = None  # None: tell it from each shard's name and content
     options: Mapping[str, Any] = field(default_factory=dict)  # JSON values
+    as_released: bool = False  # that of the source, once its shards are listed
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +106,7 @@ class Source:
     expect_tokens: int | None = None
     storage: Mapping[str, Any] = field(default_factory=dict, repr=False)  # may hold credentials
     place: str = field(default="", compare=False, repr=False)  # for messages: "mix.yaml line 4, sources[1]"
+    as_released: bool = False  # its run began under release 1.0, so it is read without the corrections made since
 
 
 @dataclass(frozen=True, slots=True)

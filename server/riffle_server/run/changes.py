@@ -108,7 +108,14 @@ def _match_sources(members: Sequence[Member], saved: Saved) -> Changes:
     for place, state in enumerate(saved.message.phase.sources):
         member = fresh.pop(state.key, None)
         was = Member(
-            state.key, None, state.fingerprint, state.settings_digest, state.shards, state.samples, state.window
+            state.key,
+            None,
+            state.fingerprint,
+            state.settings_digest,
+            state.shards,
+            state.samples,
+            state.window,
+            state.corrected,
         )
         if state.removed != (member is None):
             (changes.added if member else changes.removed).append(place)

@@ -13,13 +13,13 @@ from riffle import RecipeError
 from riffle.v1 import checkpoint_pb2 as pb
 from riffle_server.catalog.index import records
 from riffle_server.catalog.weights import Shares, Stated
-from riffle_server.order.constants import ORDER_VERSION
 from riffle_server.order.samples import Order
 from riffle_server.order.steps import Mark, Steps
 from riffle_server.order.timeline import LAST_SLOT, Epoch, Phase, Rules, Timeline, Weighting
 from riffle_server.order.window import source_order
 from riffle_server.recipe.values import Recipe, Source
 from riffle_server.run.scanned_recipe import ScannedRecipe
+from riffle_server.run.versions import order_version
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +48,7 @@ class Member:
     shards: int
     samples: int
     window: int
+    corrected: bool = field(default=True, compare=False)
 
     @classmethod
     def of(cls, scanned_recipe: ScannedRecipe, number: int) -> Member:
@@ -61,6 +62,7 @@ class Member:
             snapshot.shard_count,
             snapshot.samples,
             scanned_recipe.window(number),
+            not source.as_released,
         )
 
 
@@ -167,6 +169,10 @@ class RunOrder:
             Mark(self.timeline.origin(for_members(self.members, self.scanned_recipe.shares.weighting)))
         )
 
+    @cached_property
+    def _order_version(self) -> int:
+        return order_version(self.scanned_recipe.recipe)
+
     def check_whole_steps(self, weighting: Weighting, position: int) -> None:
         """Refuses last="drop" if a source could fill no step of an epoch, under these weights or a later entry's."""
         rules = self.rules
@@ -208,7 +214,7 @@ class RunOrder:
     def checkpoint(self, mark: Mark, anchor: pb.Anchor) -> pb.Checkpoint:
         shares = shares_at(self.scanned_recipe, mark.position)[-1][1]
         return pb.Checkpoint(
-            order_version=ORDER_VERSION,
+            order_version=self._order_version,
             seed=self.rules.seed,
             recipe_seed=self.scanned_recipe.recipe.seed,
             split=self.scanned_recipe.split,
@@ -248,6 +254,7 @@ class RunOrder:
                 removed=member.source is None,
                 stated_weight=stated.weight,
                 stated_rule=stated.rule,
+                corrected=member.corrected,
             )
         return message
 

@@ -14,6 +14,7 @@ from riffle_server.order.steps import Mark
 from riffle_server.order.timeline import LAST_SLOT, Epoch, Phase, Rules, Stretch, Weighting
 from riffle_server.recipe.values import Recipe
 from riffle_server.run.run_order import settings_digest
+from riffle_server.run.versions import NEWEST_ORDER_VERSION, read_as_released
 
 _EPOCH_RULES = ("endless", "first_exhausted", "all_exhausted", "each_once")
 _MOST_COUNT = LAST_SLOT // 2  # so that no sum of two overflows
@@ -66,10 +67,10 @@ class Saved:
 
 
 def read_checkpoint(message: pb.Checkpoint) -> Saved:
-    if message.order_version != ORDER_VERSION:
+    if not ORDER_VERSION <= message.order_version <= NEWEST_ORDER_VERSION:
         raise CheckpointError(
-            f"the checkpoint is of order version {message.order_version}, but this server computes version "
-            f"{ORDER_VERSION}. Upgrade the server."
+            f"the checkpoint is of order version {message.order_version}, but this server computes up to "
+            f"version {NEWEST_ORDER_VERSION}. Upgrade the server."
         )
     stored, sources = message.phase, message.phase.sources
     rule = stored.epoch_rule
@@ -134,6 +135,13 @@ def _is_sound_place(place: pb.Checkpoint | pb.Anchor, now: pb.Checkpoint) -> boo
 
 def lap_fits(mark: Mark) -> bool:
     return 0 <= mark.epoch - mark.phase.lap <= _MOST_LAPS_BEHIND
+
+
+def as_begun(recipe: Recipe, saved: Saved) -> Recipe:
+    """The recipe, with each source read as its run has read it. One with new settings starts a corrected pass."""
+    released = {state.key: state.settings_digest for state in saved.message.phase.sources if not state.corrected}
+    keys = {source.key for source in recipe.sources if released.get(source.key) == settings_digest(recipe, source)}
+    return read_as_released(recipe, keys)
 
 
 def pins_for(recipe: Recipe, split: str, evaluation: bool, saved: Saved, *, strict: bool = False) -> dict[str, Pin]:

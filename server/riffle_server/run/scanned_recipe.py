@@ -185,6 +185,7 @@ def _without_places(group: Group) -> Group:
         if isinstance(member, Group):
             return _without_places(member)
         tokenize = member.tokenize and replace(member.tokenize, tokenizer="")
+        member = replace(member, as_released=False)  # so that an open stream rides out an upgrade of its server
         return replace(member, name="", paths={}, storage={}, tokenize=tokenize, expect_rows=None, expect_tokens=None)
 
     return replace(group, name="", members=tuple(map(strip, group.members)))

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from riffle import RecipeError
 from riffle_server.recipe.values import Condition, Source, Template
-from riffle_server.stages.tokenize import Tokenizer
+from riffle_server.stages.tokenizer import Tokenizer
 
 TOKENS = "input_ids"
 _COMPARISONS = {

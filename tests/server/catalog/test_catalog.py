@@ -10,7 +10,7 @@ import pytest
 from riffle import DataError, RecipeError
 from riffle_server.catalog.catalog import Catalog
 from riffle_server.recipe.parse import parse_recipe
-from riffle_server.stages.tokenize import Tokenizer
+from riffle_server.stages.tokenizer import Tokenizer
 from riffle_server.storage.backends.local import LocalFile
 from riffle_server.storage.cache.cache import Cache
 from riffle_server.storage.counters import COUNTERS

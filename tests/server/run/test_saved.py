@@ -67,7 +67,7 @@ def test_a_forged_checkpoint_is_refused_or_gives_a_stream_that_resumes(epoch):
 
 def test_a_later_order_version_asks_for_an_upgrade():
     message = _checkpoint.decode(checkpoint_of(place(seeker(RECIPE))))
-    message.order_version += 1
+    message.order_version = 3
     with pytest.raises(CheckpointError, match="Upgrade the server"):
         read_checkpoint(message)
 

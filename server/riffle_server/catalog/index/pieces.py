@@ -19,7 +19,7 @@ from riffle_server.order.keys import Ints
 from riffle_server.recipe.values import Source
 from riffle_server.stages.rows import RowSteps, columns_used
 from riffle_server.stages.splits import ShardSplit
-from riffle_server.stages.tokenize import Tokenizer
+from riffle_server.stages.tokenizer import Tokenizer
 from riffle_server.storage.access import Storage
 from riffle_server.storage.files import FileChanged
 from riffle_server.storage.secrets import redact_path

@@ -23,7 +23,7 @@ from riffle_server.stages.pack import is_number_list
 from riffle_server.stages.pack_layout import lay_out, sequences_in, width
 from riffle_server.stages.rows import TOKENS
 from riffle_server.stages.splits import deal
-from riffle_server.stages.tokenize import Tokenizer
+from riffle_server.stages.tokenizer import Tokenizer
 from riffle_server.storage.cache.cache import Cache
 
 _MADE_BY_PACKING = (TOKENS, "position_ids", "segment_ids")

@@ -164,9 +164,8 @@ def _sample(file: File, digest: Any) -> None:
 def _cache_key(listed: ListedShard, for_packing: bool) -> str:
     reader = find_format(listed.format)
     files = [(info.path, info.size, info.version) for info in (listed.file, *listed.companions.values())]
-    return records.cache_key(
-        files, reader.name, reader.version, reader.options, for_packing and isinstance(reader, TokenFormat)
-    )
+    for_packing = for_packing and isinstance(reader, TokenFormat)
+    return records.cache_key(files, reader.name, reader.version, reader.options, reader.as_released, for_packing)
 
 
 @lru_cache(256)  # thousands of shards then share one object

@@ -59,7 +59,7 @@ def _list(source: Source, storage: Storage) -> Listing:
             by_split[shard.split or "train"].append(shard)
         notes += resolver.notes
     names = {shard.format for shards in by_split.values() for shard in shards}
-    choices = {name: FormatChoice(name, source.format.options) for name in sorted(names)}
+    choices = {name: FormatChoice(name, source.format.options, source.as_released) for name in sorted(names)}
     for choice in choices.values():
         find_format(choice)  # checks the options while the recipe's place is at hand
     return Listing(_named(by_split, choices), tuple(dict.fromkeys(notes)))

@@ -22,7 +22,7 @@ from riffle_server.recipe.node import normal_name
 from riffle_server.recipe.values import Recipe
 from riffle_server.run.changes import naming_every_change
 from riffle_server.run.run_order import Geometry, StreamState
-from riffle_server.run.saved import Saved, pins_for
+from riffle_server.run.saved import Saved, as_begun, pins_for
 from riffle_server.run.scanned_recipe import ScannedRecipe
 from riffle_server.run.seeker import Seeker
 from riffle_server.service.jobs.jobs import Job, Jobs, is_alone
@@ -45,8 +45,11 @@ class Opener:
     async def quickly(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._quick, work)
 
-    def known(self, scope: str, identity: bytes) -> Seeker | None:
-        return self._known.get((scope, identity))
+    def known(self, scope: str, identity: bytes, saved: Saved | None) -> Seeker | None:
+        seeker = self._known.get((scope, identity))
+        if seeker and saved and as_begun(seeker.scanned_recipe.recipe, saved) != seeker.scanned_recipe.recipe:
+            return None  # the same files, but only one of the two runs reads them as release 1.0 did
+        return seeker
 
     def snapshots(self, scope: str | None = None) -> dict[bytes, Snapshot]:
         """Those in use or lately so, by fingerprint: of one scope, or of all."""
@@ -62,7 +65,7 @@ class Opener:
             request.evaluation,
             request.identity,
             request.recipe.text,
-            [s.fingerprint for s in states],
+            [(state.fingerprint, state.corrected) for state in states],
         )
         asked = hashlib.sha256(repr(facts).encode()).digest()
         scan = job.scans.get(asked)
@@ -111,6 +114,7 @@ class Opener:
 
     def _find(self, scope: str, recipe: Recipe, request: pb.Open, saved: Saved | None, progress: Progress) -> Seeker:
         strict = bool(request.identity)
+        recipe = as_begun(recipe, saved) if saved else recipe
         with naming_every_change(recipe, saved):
             pins = pins_for(recipe, request.split, request.evaluation, saved, strict=strict) if saved else None
             found = self._catalog.find(recipe, request.split, pins, evaluation=request.evaluation, progress=progress)

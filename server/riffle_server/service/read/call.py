@@ -22,6 +22,7 @@ from riffle_server.order.keys import key
 from riffle_server.recipe.values import Recipe
 from riffle_server.run.run_order import StreamState
 from riffle_server.run.saved import read_checkpoint
+from riffle_server.run.versions import read_as_released
 from riffle_server.service.access.recipes import Located
 from riffle_server.service.jobs.jobs import Consumer, Job, is_alone, reading_of, separate_name
 from riffle_server.service.read.frames import Delivery, Packager
@@ -161,8 +162,8 @@ class ReadCall:
     async def _open(self, located: Located, request: pb.Open) -> tuple[Job, StreamState]:
         opener = self._state.opener
         saved = read_checkpoint(request.checkpoint) if request.HasField("checkpoint") else None
-        seeker = opener.known(located.scope, request.identity)
-        recipe = seeker.scanned_recipe.recipe if seeker else await self._recipe(located, request)
+        seeker = opener.known(located.scope, request.identity, saved)
+        recipe = read_as_released(seeker.scanned_recipe.recipe, ()) if seeker else await self._recipe(located, request)
         job = self._state.jobs.enter(located.scope, request, recipe)
         self._cleanup.callback(lambda: self._state.jobs.leave(job, self._consumer))
         if not saved and not is_alone(request):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from riffle import RecipeError
 from riffle._wire.columns import dtype_of
+from riffle_server.recipe.values import Source
 from riffle_server.storage.access import Storage
 
 _TEXTS_AT_ONCE_BYTES = 2 << 20  # an encoding takes about a hundred times the memory of its text
@@ -55,6 +56,13 @@ class Tokenizer:
             offsets = np.cumsum([0, *map(len, ids)], dtype=np.int32)
             parts.append(pa.ListArray.from_arrays(offsets, np.fromiter(chain.from_iterable(ids), dtype, offsets[-1])))
         return pa.concat_arrays(parts)
+
+
+def load_tokenizers(sources: Sequence[Source]) -> dict[str, Tokenizer]:
+    """By the key of each source that tokenizes."""
+    options = {source.tokenize.tokenizer: source.storage for source in sources if source.tokenize}
+    loaded = {name: load_tokenizer(name, storage) for name, storage in options.items()}
+    return {source.key: loaded[source.tokenize.tokenizer] for source in sources if source.tokenize}
 
 
 def load_tokenizer(name: str, storage_options: Mapping[str, Any]) -> Tokenizer:
