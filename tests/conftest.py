@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from riffle._local.private import Lease
+from tests.support.release import Release
 from tests.support.servers import ServerProcess
 
 # Set before anything imports botocore, and inherited by every process that a test starts.
@@ -71,3 +72,11 @@ def serve(tmp_path):
     yield start
     for server in servers:
         server.kill()
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory, _own_folders):
+    try:
+        return Release(tmp_path_factory.mktemp("release"))
+    except (LookupError, FileNotFoundError) as error:
+        pytest.skip(f"release 1.0 cannot be run: {error}")
