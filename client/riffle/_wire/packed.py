@@ -76,6 +76,16 @@ class PackedColumns:
             [as_array(self._expand(name, start, stop)) for name in self.names], self.names
         )
 
+    def last_label_continues(self, start: int, stop: int) -> np.ndarray | None:
+        """With shift, whether each sequence's last label is a real token of its last document. No column shows that."""
+        if not self._shift:
+            return None
+        lengths, offsets = self._lengths
+        continues: np.ndarray = lengths[offsets[start + 1 : stop + 1] - 1] > 1
+        if "attention_mask" in self._stored:
+            continues &= self._rows("attention_mask")[start:stop, -1] != 0
+        return continues
+
     def _rows(self, name: str) -> np.ndarray:
         if name not in self._values:
             self._values[name] = numbers_of(self._table.column(name).flatten()).reshape(len(self._table), -1)
