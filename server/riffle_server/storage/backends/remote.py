@@ -16,7 +16,7 @@ _BACKENDS = Pool(capacity=256)
 
 
 def connect(protocol: str, url: str, options: Mapping[str, Any]) -> S3 | Filesystem:
-    """Sends nothing yet. fsspec and botocore are slow to import, so each waits until it is needed."""
+    """Sends nothing yet. fsspec and s3fs are slow to import, so each waits until it is needed."""
     plain = _plain(options)
     if protocol in ("s3", "s3a"):
         from riffle_server.storage.backends.s3 import S3

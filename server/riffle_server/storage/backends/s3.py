@@ -12,8 +12,7 @@ import pyarrow as pa
 
 from riffle_server.storage.backends.ranged import RangedFile
 from riffle_server.storage.backends.retry import Fault, Kind, retrying
-from riffle_server.storage.backends.s3_client import Missing, Replaced, S3Client
-from riffle_server.storage.backends.s3_route import Rerouted, Route
+from riffle_server.storage.backends.s3_session import Missing, Replaced, S3Session
 from riffle_server.storage.files import File, FileInfo
 
 _BUCKET_AND_KEY = re.compile(r"\w+://(arn:[^/]*:accesspoint/[^/]+|[^/]*)/?(.*)", re.S)
@@ -22,8 +21,7 @@ _FOLDER_MARKERS = ("/", "_$folder$")
 
 class S3:
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self._client = S3Client(options)
-        self._routes: dict[str, Route | None] = {}
+        self._session = S3Session(options)
 
     def stat(self, path: str, *, listing: bool = True) -> FileInfo | None:
         bucket, key = _split(path)
@@ -65,33 +63,18 @@ class S3:
     def get_range(self, info: FileInfo, start: int, stop: int) -> pa.Buffer:
         """One attempt."""
         bucket, key = _split(info.path)
-        span, tag = f"bytes={start}-{stop - 1}", f'"{info.version}"'
+        conditions = {"Range": f"bytes={start}-{stop - 1}", "IfMatch": f'"{info.version}"'}
         verify = partial(_verify, info, start, stop)
-        if route := self._routes.get(bucket):
-            try:
-                return route.get(key, {"Range": span, "If-Match": tag}, stop - start, verify)
-            except Rerouted:
-                self._routes.pop(bucket, None)
-        answer = self._client.call("get_object", Bucket=bucket, Key=key, Range=span, IfMatch=tag)
-        with self._client.faults(), contextlib.closing(answer["Body"]) as body:
-            verify(answer["ResponseMetadata"]["HTTPHeaders"])
-            data = body.read()
-            if bucket not in self._routes:
-                self._routes[bucket] = Route.learn(self._client, key)
+        data = self._session.call("get_object", verify, Bucket=bucket, Key=key, **conditions)["Body"]
         if len(data) != stop - start:
             raise Fault(Kind.PASSING, f"the answer had {len(data):,} of {stop - start:,} bytes")
         return pa.py_buffer(data)
 
     def load(self, path: str) -> bytes | None:
         bucket, key = _split(path)
-
-        def attempt() -> bytes:
-            body = self._client.call("get_object", Bucket=bucket, Key=key)["Body"]
-            with self._client.faults(), contextlib.closing(body):
-                return bytes(body.read())
-
+        attempt = partial(self._session.call, "get_object", Bucket=bucket, Key=key)
         try:
-            return retrying(attempt, "read", path, listing=not self._client.has_answered)
+            return bytes(retrying(attempt, "read", path, listing=not self._session.has_answered)["Body"])
         except Missing:
             return None
 
@@ -110,28 +93,28 @@ class S3:
 
     def _change(self, operation: str, path: str, **parameters: Any) -> bool:
         bucket, key = _split(path)
-        attempt = partial(self._client.call, operation, Bucket=bucket, Key=key, **parameters)
+        attempt = partial(self._session.call, operation, Bucket=bucket, Key=key, **parameters)
         try:
-            retrying(attempt, "write", path, listing=not self._client.has_answered)
+            retrying(attempt, "write", path, listing=not self._session.has_answered)
         except Missing:
             return False
         return True
 
     def _head(self, bucket: str, key: str) -> Any:
         try:
-            return self._client.call("head_object", Bucket=bucket, Key=key)
+            return self._session.call("head_object", Bucket=bucket, Key=key)
         except Fault as fault:
             if fault.kind not in (Kind.DENIED, Kind.LASTING):
                 raise
         # An answer to HEAD has no body, so only a GET can tell an expired key from a wrong one.
         with contextlib.suppress(Replaced):
-            self._client.call("get_object", Bucket=bucket, Key=key, Range="bytes=0-0")["Body"].close()
-        return self._client.call("head_object", Bucket=bucket, Key=key)
+            self._session.call("get_object", Bucket=bucket, Key=key, Range="bytes=0-0")
+        return self._session.call("head_object", Bucket=bucket, Key=key)
 
     def _pages(self, folder: str, **parameters: Any) -> Iterator[Any]:
         bucket, prefix = _split(folder if folder.endswith("/") else folder + "/")
         while True:
-            attempt = partial(self._client.call, "list_objects_v2", Bucket=bucket, Prefix=prefix, **parameters)
+            attempt = partial(self._session.call, "list_objects_v2", Bucket=bucket, Prefix=prefix, **parameters)
             try:
                 page = retrying(attempt, "list", folder, listing=True)
             except Missing:
