@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from riffle import Unavailable
 from riffle_server.blocks.cache import BlockCache
 from riffle_server.blocks.shelf import Shelf
-from riffle_server.catalog.runners.tasks import CORES
 from riffle_server.delivery.gather import Block
+from riffle_server.machine import CORES
 
 _LOCAL_THREADS = min(max(2, CORES), 32)  # for one recipe
 _TOKEN_THREADS = max(1, min(CORES // 2, 4))  # nothing to decode: more would only fight over the GIL

@@ -10,7 +10,7 @@ from riffle import RecipeError
 from riffle_server.blocks.cache import BlockCache
 from riffle_server.blocks.loader import Loader
 from riffle_server.blocks.shelf import Shelf
-from riffle_server.catalog.runners.tasks import CORES
+from riffle_server.machine import CORES
 from riffle_server.order.steps import Mark
 from riffle_server.recipe.sizes import format_size
 from riffle_server.run.run_order import RunOrder

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
+from riffle_server.machine import CORES
 from riffle_server.storage.cache.cache import Cache
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
-
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Task(Protocol[T_co]):
