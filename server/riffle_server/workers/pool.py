@@ -38,7 +38,7 @@ _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal
 
 
 class WorkerFailed(DataError):
-    """A worker was killed or ran out of time. The machine may be to blame, so this does not show that a shard is bad."""
+    """A worker was killed or ran out of time. The machine may be to blame, so the shard may well be sound."""
 
 
 class _Worker:
