@@ -15,6 +15,7 @@ from riffle import RecipeError, RiffleError
 from riffle_server.catalog.catalog import Catalog
 from riffle_server.catalog.runners.tasks import Runner
 from riffle_server.delivery.engine import Engine
+from riffle_server.machine import memory_limit
 from riffle_server.recipe.sizes import format_size, parse_size
 from riffle_server.service.access.grants import Access
 from riffle_server.service.access.recipes import Recipes, local_path
@@ -36,13 +37,18 @@ def _user_folder(variable: str, default: str) -> Path:
     return Path(os.environ.get(variable) or Path.home() / default) / "riffle"
 
 
+def _default_memory() -> int:
+    """The other half is for Python and its libraries, and for the training that a private server runs beside."""
+    return min(4 << 30, memory_limit() // 2)
+
+
 @dataclass(frozen=True, slots=True)
 class Resources:
     """Where a server keeps things, and how much it may."""
 
     state: str | None = None  # a folder or URL. One that is given also holds scans and tokenized shards, for others
     cache: Path = field(default_factory=lambda: _user_folder("XDG_CACHE_HOME", ".cache"))
-    memory: int = 4 << 30
+    memory: int = field(default_factory=_default_memory)
     disk: int = 50 << 30
     reread: bool = False
 
