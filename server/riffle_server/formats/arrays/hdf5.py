@@ -33,6 +33,7 @@ from riffle_server.formats.tensors import (
     to_arrow,
 )
 from riffle_server.storage.files import File
+from riffle_server.workers.pool import POOL
 
 SLIGHT = 8  # a dataset whose rows are this many times smaller than another's has no say in where pieces end
 DECODE_BYTES = 8 * READ_BATCH_BYTES  # the chunks of a larger piece are decoded once for each part of this size
@@ -160,6 +161,10 @@ def _chunk_tables(file: File, scan: Scan) -> Mapping[str, Array]:
     names = [name for name, layout in scan.details["layouts"].items() if "chunks" in layout]
     return file.memo(
         f"hdf5 chunks {names}",
-        lambda: with_h5py(file, lambda root: {name: list_chunks(root[name]) for name in names}),
+        lambda: POOL.run(_list_all_chunks, (file, names), shard=file.path),  # the chunks themselves are read here
         lambda tables: sum(table.nbytes for table in tables.values()),
     )
+
+
+def _list_all_chunks(file: File, names: Sequence[str]) -> Mapping[str, Array]:
+    return with_h5py(file, lambda root: {name: list_chunks(root[name]) for name in names})

@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from riffle import DataError, RecipeError, RiffleError
+from riffle_server.formats.isolation import require_worker
 from riffle_server.storage.files import File, FileInfo
 
 T = TypeVar("T")
@@ -94,6 +95,7 @@ class _Reader(io.RawIOBase):
 
 def with_h5py(file: File, use: Callable[[Any], T], *, keep_open: bool = False) -> T:
     """What `use` makes of the open h5py.File. The result must hold no h5py object."""
+    require_worker()  # damage can make HDF5 crash or loop
     load_h5py()
     reader = _Reader(file)
     if not file.is_local and file.info not in _pool:

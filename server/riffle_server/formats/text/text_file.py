@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from riffle import DataError
 from riffle_server.formats.compression import Content
+from riffle_server.formats.isolation import LONG_TEXT_BYTES, require_worker
 from riffle_server.formats.limits import MAX_ROW_BYTES
 from riffle_server.order.constants import BLOCK_BYTES
 from riffle_server.storage.files import File
@@ -118,6 +119,8 @@ class TextFile:
 
     def _fill(self, size: int) -> bool:
         while len(self._buffer) < size:
+            if len(self._buffer) > LONG_TEXT_BYTES:
+                require_worker()
             if (chunk := next(self._chunks, None)) is None:
                 return False
             self._buffer += chunk

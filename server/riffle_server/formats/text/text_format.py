@@ -13,6 +13,7 @@ import pyarrow as pa
 from riffle import DataError, RecipeError
 from riffle_server.formats.base import Format, Piece, Scan, Shard
 from riffle_server.formats.compression import MAX_WINDOW, Content
+from riffle_server.formats.isolation import LONG_TEXT_BYTES, require_worker
 from riffle_server.formats.text.text_file import FindEdge, Run, TextFile, WrongEncoding
 
 COMMON_OPTIONS = ("encoding", "max_window")
@@ -98,6 +99,8 @@ class TextFormat(Format):
             text.skip(scan.details["skip"])
             yield from (pa.py_buffer(run.data) for run in text.runs(self.edge_finder(scan.details)))
         else:
+            if piece.size > LONG_TEXT_BYTES:
+                require_worker()
             data = shard.file.read(piece.start, piece.stop)
             yield data if encoding == "utf-8" else pa.py_buffer(str(data, encoding).encode())
 
