@@ -26,6 +26,7 @@ class ListedShard:
     file: FileInfo
     companions: Mapping[str, FileInfo]
     partition: Mapping[str, int | str | None]  # from key=value folders; the shards of a source have the same keys
+    revision: bytes = b""  # ends the snapshot's fingerprint, so that a resume can list the data as it was then
 
 
 @dataclass(frozen=True, slots=True)
