@@ -12,7 +12,7 @@ with extra("riffle.lightning", "lightning"):
     import torch
     from lightning.pytorch import LightningDataModule
 
-from riffle._adapters.feed import Feed
+from riffle._adapters.continuous import ContinuousLoader
 from riffle._adapters.workers import Transform
 from riffle._batch.batch import Batch
 from riffle._stream.stream import Stream
@@ -47,7 +47,7 @@ class DataModule(LightningDataModule):
         self._stream_options = {"recipe": recipe, "batch_size": batch_size}
         self._stream_options |= {name: options.pop(name) for name in options.keys() & _STREAM_OPTIONS}
         self._loader_options = options
-        self._feed: _TrainingFeed | None = None
+        self._training: _TrainingLoader | None = None
         self._evaluations: dict[str, DataLoader] = {}
         self._loaded: dict[str, Any] = {}  # from the checkpoint that is being resumed
         self._left_at: dict[str, Any] = {}  # by the last `fit`
@@ -55,18 +55,18 @@ class DataModule(LightningDataModule):
     @property
     def stream(self) -> Stream:
         """The training stream, for `reweight` and the like."""
-        if self._feed is None:
+        if self._training is None:
             raise RiffleError("the training stream is open only while the Trainer fits. Use it from a hook.")
-        return self._feed.loader.stream
+        return self._training.loader.stream
 
     def train_dataloader(self) -> Any:
-        if self._feed is None:
+        if self._training is None:
             state = self._starting_state()
             options = self._stream_options | ({"resume": state["checkpoint"]} if state else {})
-            self._feed = _TrainingFeed(self._loader(options), self.trainer)
+            self._training = _TrainingLoader(self._loader(options), self.trainer)
             if state:
-                self._feed.resume(state)
-        return self._feed
+                self._training.resume(state)
+        return self._training
 
     def val_dataloader(self) -> Any:
         return self.evaluation_loader("validation")
@@ -82,26 +82,26 @@ class DataModule(LightningDataModule):
         return _Unwrapped(self._evaluations[split])
 
     def state_dict(self) -> dict[str, Any]:
-        return (self._loaded or self._left_at) if self._feed is None else self._feed.state()
+        return (self._loaded or self._left_at) if self._training is None else self._training.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._close_feed()  # that of a `fit` that raised
+        self._close_training()  # that of a `fit` that raised
         self._loaded = state_dict
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")
 
     def teardown(self, stage: str) -> None:
-        self._close_feed()
+        self._close_training()
         for loader in self._evaluations.values():
             loader.stream.close()
         self._evaluations, self._loaded = {}, {}
 
-    def _close_feed(self) -> None:
-        if self._feed is not None:
-            self._left_at = self._feed.state()
-            self._feed.loader.stream.close()
-            self._feed = None
+    def _close_training(self) -> None:
+        if self._training is not None:
+            self._left_at = self._training.state()
+            self._training.loader.stream.close()
+            self._training = None
 
     def _starting_state(self) -> dict[str, Any]:
         trainer = self.trainer
@@ -123,7 +123,7 @@ class DataModule(LightningDataModule):
         return DataLoader(Stream(**options), self._transform, **self._loader_options)
 
 
-class _TrainingFeed(Feed):
+class _TrainingLoader(ContinuousLoader):
     """Its state is that of the last optimizer step, as a checkpoint has no gradients that were being accumulated."""
 
     def __init__(self, loader: DataLoader, trainer: Any) -> None:
@@ -168,7 +168,7 @@ class _TrainingFeed(Feed):
     def _noting_steps(self, items: Iterator[Any]) -> Iterator[Any]:
         while True:
             if (index := self._progress.current.ready) % self._trainer.accumulate_grad_batches == 0:
-                self._before_step = index, Feed.state(self) | {"global_step": self._trainer.global_step}
+                self._before_step = index, ContinuousLoader.state(self) | {"global_step": self._trainer.global_step}
             yield next(items)
 
 

@@ -14,8 +14,8 @@ with extra("riffle.torch", "torch"):
 from riffle._adapters.iterable import IterableDataset, raising
 from riffle._adapters.workers import Extent, Transform, Workers
 from riffle._batch.tensors import pinned
-from riffle._stream import callers as _callers
-from riffle._stream.stream import Stream
+from riffle._stream import callers
+from riffle._stream.stream import Stream, begin_loop, cursor_of, go_to
 from riffle._wire.errors import RecipeError, RiffleError
 
 __all__ = ["DataLoader", "IterableDataset"]
@@ -63,7 +63,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         try:
-            _callers.check(self.stream)
+            callers.check(cursor_of(self.stream).request.evaluation)
         except RiffleError as error:
             return raising(error)
         return self._loop()
@@ -72,21 +72,21 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         """Reads nothing before the first batch is asked for, since frameworks make iterators that they never use."""
         if not self.num_workers:
             return self._in_this_process(iter(self.stream))
-        self.stream._begin_loop()
-        return self._from_workers(self.stream._epochs_ended)
+        begin_loop(self.stream)
+        return self._from_workers(cursor_of(self.stream).epochs_ended)
 
     def _in_this_process(self, batches: Iterator[Any]) -> Iterator[Any]:
         stream, transform = self.stream, self.dataset.transform
         pins = self.pin_memory and torch.accelerator.is_available()
         while True:
-            before = stream._progress()
+            before = cursor_of(stream).place
             if (batch := next(batches, None)) is None:
                 return
             try:
                 item = batch if transform is None else transform(batch)
                 item = pinned(item) if pins else item
             except BaseException:
-                stream._catch_up(before)  # the loop never received this batch
+                go_to(stream, before)  # the loop never received this batch
                 raise
             self._extent = Extent.of(batch)
             yield item
@@ -95,7 +95,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         stream, workers = self.stream, self._persistent or Workers(self, self.dataset.transform)
         self._persistent = workers if self.persistent_workers else None
         try:
-            while stream._epochs_ended == epochs_ended:
+            while cursor_of(stream).epochs_ended == epochs_ended:
                 item, self._extent = workers.take(stream)
                 yield item
         except GeneratorExit:

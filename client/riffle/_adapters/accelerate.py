@@ -12,7 +12,7 @@ from accelerate.state import GradientState
 from accelerate.utils import gather_object, recursively_apply, send_to_device
 
 from riffle._batch.batch import Batch
-from riffle._stream.stream import Stream
+from riffle._stream.stream import Stream, cursor_of
 from riffle._wire.errors import RecipeError, RiffleError
 from riffle.torch import DataLoader, IterableDataset
 
@@ -30,7 +30,7 @@ def prepare(accelerator: Accelerator, loader: DataLoader | IterableDataset | Str
         raise RecipeError(f"prepare was given a {type(loader).__name__}. Pass a riffle.torch.DataLoader or a Stream.")
     layout = accelerator.parallelism_config
     check_rank(loader.stream, accelerator, layout.tp_size * layout.cp_size if layout else 1)
-    if not loader.stream._request.evaluation:
+    if not cursor_of(loader.stream).request.evaluation:
         accelerator.register_for_checkpointing(loader)
     # Its own can only cut fillers off the end of a step, and any rank's batch may have some.
     accelerator.gather_for_metrics = functools.partial(_gather_for_metrics, accelerator)
@@ -40,9 +40,10 @@ def prepare(accelerator: Accelerator, loader: DataLoader | IterableDataset | Str
 def check_rank(stream: Stream, accelerator: Accelerator, processes_per_rank: int) -> None:
     """Neighbouring processes that share one copy of the model are one data-parallel rank."""
     rank, size = accelerator.process_index // processes_per_rank, accelerator.num_processes // processes_per_rank
-    if (stream._request.rank, stream._request.world_size) != (rank, size):
+    own = cursor_of(stream).request
+    if (own.rank, own.world_size) != (rank, size):
         raise RecipeError(
-            f"the stream is rank {stream._request.rank} of {stream._request.world_size}, but this process trains as "
+            f"the stream is rank {own.rank} of {own.world_size}, but this process trains as "
             f"rank {rank} of {size}, so samples would be lost or repeated. Open it with rank={rank}, "
             f"world_size={size}, or check how the processes were launched."
         )
@@ -55,7 +56,7 @@ class PreparedLoader:
 
     def __init__(self, loader: DataLoader, accelerator: Accelerator, device: Any) -> None:
         self._loader, self._accelerator, self._device = loader, accelerator, device
-        request = loader.stream._request
+        request = cursor_of(loader.stream).request
         self._largest = max([request.batch_size, *request.batch_sizes.values()])
         self.end_of_dataloader = False
 
@@ -67,12 +68,12 @@ class PreparedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         stream, gradients = self._loader.stream, GradientState()
-        items, epochs_ended = self._loader._loop(), stream._epochs_ended
+        items, epochs_ended = self._loader._loop(), cursor_of(stream).epochs_ended
         self.end_of_dataloader = False
         gradients._add_dataloader(self)
         try:
             for item in items:
-                self.end_of_dataloader = stream._epochs_ended != epochs_ended
+                self.end_of_dataloader = cursor_of(stream).epochs_ended != epochs_ended
                 tensors = item.torch() if isinstance(item, Batch) else item
                 yield tensors if self._device is None else send_to_device(tensors, self._device)
         finally:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import torch.utils.data
 
-from riffle._adapters.workers import Transform, global_batch, worker_stream
-from riffle._stream import callers as _callers
-from riffle._stream.stream import Stream
+from riffle._adapters.workers import Transform, worker_stream
+from riffle._stream import callers
+from riffle._stream.stream import Stream, begin_loop, cursor_of, go_to
 from riffle._wire.errors import CheckpointError, RecipeError, RiffleError
 
 _WOULD_REPEAT = (
@@ -39,9 +39,8 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
         if transform is not None and not callable(transform):
             raise RecipeError(f"transform is {transform!r}. Pass a function that takes a batch.")
         self.stream, self.transform = stream, transform
-        # All processes share this: the stream's moves and position when workers last copied it.
+        # All processes share this: the stream's jumps and position when workers last copied it.
         self._copied_at = torch.tensor([-1, -1], device="cpu").share_memory_()
-        self._moves = 0  # of the parent's stream, which a pickled one forgets
         # The rest is used in workers only.
         self._share: Stream | None = None
         self._loop_ends_at: int | None = None  # the share's count of ended epochs once its loop is over
@@ -52,8 +51,8 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         try:
-            _callers.check(self.stream)
-            _callers.check_batching(sys._getframe(1))
+            callers.check(cursor_of(self.stream).request.evaluation)
+            callers.check_batching(sys._getframe(1))
             batches = self._loop_in_worker() if _in_worker() else self._loop_in_parent()
         except RiffleError as error:
             return raising(error)
@@ -68,8 +67,9 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
                 )
             return self.stream.state_dict()
         share = self._own_share()
-        ended = share._epochs_ended == self._loop_ends_at
-        return share.state_dict() | {"skip": share._skip, "ended": ended, "layout": _layout(share)}
+        place = cursor_of(share).place
+        ended = place.epochs_ended == self._loop_ends_at
+        return share.state_dict() | {"skip": place.skip, "ended": ended, "layout": _layout(share)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         stream = self._own_share() if _in_worker() else self.stream
@@ -80,12 +80,13 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
             )
         stream.load_state_dict(state_dict)
         if state_dict and _in_worker():
-            stream._skip, self._is_restored = state_dict["skip"], True
-            self._loop_ends_at = stream._epochs_ended + (not state_dict["ended"])
+            place = cursor_of(stream).place
+            go_to(stream, place._replace(skip=state_dict["skip"]))
+            self._loop_ends_at, self._is_restored = place.epochs_ended + (not state_dict["ended"]), True
 
     def __getstate__(self) -> dict[str, Any]:
-        _callers.check(self.stream)
-        return self.__dict__ | {"_moves": self._here()[0]}
+        callers.check(cursor_of(self.stream).request.evaluation)
+        return self.__dict__
 
     def _loop_in_parent(self) -> Iterator[Any]:
         if self._was_copied_here():
@@ -93,22 +94,23 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
         return iter(self.stream)
 
     def _loop_in_worker(self) -> Iterator[Any]:
-        if self.stream._request.evaluation and not self._is_restored:
-            self.stream._begin_loop()
+        if cursor_of(self.stream).request.evaluation and not self._is_restored:
+            begin_loop(self.stream)
             self._share = self._loop_ends_at = None
         share = self._own_share()
+        cursor = cursor_of(share)
         # Worker 0 keeps the record, since its batch is the first that the loop asks for.
-        if share._request.worker == 0 and not share._request.evaluation:
+        if cursor.request.worker == 0 and not cursor.request.evaluation:
             if self._loop_ends_at is None and self._was_copied_here():
                 raise RiffleError(_WOULD_REPEAT)
             self._copied_at.copy_(torch.tensor(self._here(), device="cpu"))
-        is_over = self._loop_ends_at == share._epochs_ended
+        is_over = self._loop_ends_at == cursor.epochs_ended
         if self._is_restored:
             self._is_restored = False
             return iter(() if is_over else share)
         if self._loop_ends_at is not None and not is_over:
             raise RiffleError(_WOULD_LOSE)
-        self._loop_ends_at = share._epochs_ended + 1
+        self._loop_ends_at = cursor.epochs_ended + 1
         return iter(share)
 
     def _own_share(self) -> Stream:
@@ -117,7 +119,7 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
         return self._share
 
     def _here(self) -> list[int]:
-        return [self._moves + self.stream._moves, self.stream.position]
+        return [cursor_of(self.stream).jumps, self.stream.position]
 
     def _was_copied_here(self) -> bool:
         return bool(self._copied_at.tolist() == self._here())
@@ -129,8 +131,10 @@ def _in_worker() -> bool:
 
 def _layout(stream: Stream) -> str | None:
     """What gives a worker's `skip` its meaning."""
-    request = stream._request
-    return f"worker {request.worker} of {request.workers}, {global_batch(stream)}" if _in_worker() else None
+    cursor = cursor_of(stream)
+    return (
+        f"worker {cursor.request.worker} of {cursor.request.workers}, {cursor.global_batch}" if _in_worker() else None
+    )
 
 
 def raising(error: RiffleError) -> Iterator[Any]:

@@ -14,11 +14,11 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
 from riffle._adapters.accelerate import PreparedLoader, check_rank
-from riffle._adapters.feed import Feed
-from riffle._adapters.workers import Transform, global_batch
+from riffle._adapters.continuous import ContinuousLoader
+from riffle._adapters.workers import Transform
 from riffle._batch.batch import Batch
 from riffle._batch.tensors import as_tensors
-from riffle._stream.stream import Stream
+from riffle._stream.stream import Stream, cursor_of
 from riffle._wire.errors import CheckpointError, RecipeError
 from riffle.torch import DataLoader, IterableDataset
 
@@ -35,13 +35,13 @@ class Trainer(transformers.Trainer):
 
     __module__ = "riffle.hf"
 
-    _feed: Feed | None = None
+    _training: ContinuousLoader | None = None
     _first_state: dict[str, Any]
     _before_step: tuple[int, dict[str, Any]] | None = None  # a step under way, and the state without its batches
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(self.train_dataset, _OURS):
-            self._feed = None
+            self._training = None
             return super().train(resume_from_checkpoint, *args, **kwargs)
         if self.args.auto_find_batch_size:
             raise RecipeError("auto_find_batch_size cannot change a stream's batch size. Turn it off.")
@@ -50,40 +50,40 @@ class Trainer(transformers.Trainer):
         if resume_from_checkpoint is True:
             last = get_last_checkpoint(self.args.output_dir)
             resume_from_checkpoint = last or True  # with none, the Trainer raises its own error
-        feed, self._before_step = self._training_feed(), None
+        training, self._before_step = self._training_loader(), None
         is_folder = resume_from_checkpoint and resume_from_checkpoint is not True
-        feed.resume(self._saved_state(Path(resume_from_checkpoint)) if is_folder else self._first_state)
+        training.resume(self._saved_state(Path(resume_from_checkpoint)) if is_folder else self._first_state)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
-        return self._training_feed() if isinstance(self.train_dataset, _OURS) else super().get_train_dataloader()
+        return self._training_loader() if isinstance(self.train_dataset, _OURS) else super().get_train_dataloader()
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if isinstance(dataloader, Feed):
+        if isinstance(dataloader, ContinuousLoader):
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        if self._feed is not None:
-            self._before_step = self.state.global_step, self._feed.state()
+        if self._training is not None:
+            self._before_step = self.state.global_step, self._training.state()
         return super().get_batch_samples(*args, **kwargs)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        if self._feed is not None:
+        if self._training is not None:
             # On SIGTERM, a checkpoint is made after a step's batches were taken, but before they are learnt.
             step, state = self._before_step or (None, {})
             saved: Any = self.state.stateful_callbacks
-            saved[_KEY] = state if step == self.state.global_step else self._feed.state()
+            saved[_KEY] = state if step == self.state.global_step else self._training.state()
         super()._save_checkpoint(*args, **kwargs)
 
     def get_total_train_batch_size(self, args: Any) -> int:
-        if self._feed is None:
+        if self._training is None:
             return super().get_total_train_batch_size(args)
-        return int(global_batch(self._feed.loader.stream) * args.gradient_accumulation_steps)
+        return int(cursor_of(self._training.loader.stream).global_batch * args.gradient_accumulation_steps)
 
     def num_examples(self, dataloader: Any) -> int:
-        if isinstance(dataloader, Feed):
-            return len(dataloader) * global_batch(dataloader.loader.stream)
+        if isinstance(dataloader, ContinuousLoader):
+            return len(dataloader) * cursor_of(dataloader.loader.stream).global_batch
         if isinstance(dataloader, PreparedLoader):
             return sum(source.size for source in dataloader.stream.sources)
         return super().num_examples(dataloader)
@@ -106,12 +106,12 @@ class Trainer(transformers.Trainer):
             output = super().evaluation_loop(dataloader, *args, **kwargs)  # type: ignore[arg-type]
         return output._replace(num_samples=dataloader._loader._extent.end)
 
-    def _training_feed(self) -> Feed:
+    def _training_loader(self) -> ContinuousLoader:
         data: Any = self.train_dataset
-        if self._feed is None or self._feed.loader.stream is not getattr(data, "stream", data):
-            self._feed = Feed(self._loader(data))
-            self._first_state = self._feed.state()
-        return self._feed
+        if self._training is None or self._training.loader.stream is not getattr(data, "stream", data):
+            self._training = ContinuousLoader(self._loader(data))
+            self._first_state = self._training.state()
+        return self._training
 
     def _saved_state(self, folder: Path) -> Mapping[str, Any]:
         saved: Any = transformers.TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME)).stateful_callbacks
@@ -125,7 +125,7 @@ class Trainer(transformers.Trainer):
 
     def _evaluation_loader(self, data: Any) -> _EvaluationLoader:
         loader = self._loader(data)
-        if not loader.stream._request.evaluation:
+        if not cursor_of(loader.stream).request.evaluation:
             raise RecipeError("each evaluation would see other samples. Open its stream with evaluation=True.")
         return _EvaluationLoader(loader, self.accelerator, device=None)
 
@@ -150,7 +150,7 @@ class _EvaluationLoader(PreparedLoader):
 
     def __iter__(self) -> Iterator[Any]:
         for inputs in super().__iter__():
-            rows, samples, _ = self._loader._extent
+            rows, samples = self._loader._extent[:2]
             yield {name: _first(values, max(samples, 1), rows) for name, values in inputs.items()}
 
 

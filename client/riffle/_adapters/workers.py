@@ -12,12 +12,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.utils.data
 
 from riffle._batch.batch import Batch
 from riffle._batch.tensors import pinned
-from riffle._stream.stream import Stream
+from riffle._stream.cursor import Place
+from riffle._stream.stream import Stream, cursor_of, go_to
 from riffle._wire.errors import RiffleError
 
 Transform = Callable[[Batch], Any]
@@ -38,11 +40,12 @@ class Extent(NamedTuple):
     rows: int = 0
     samples: int = 0  # its rows without the fillers
     end: int = 0  # the position after the whole step
+    valid: np.ndarray = np.zeros(0, bool)  # false for fillers
 
     @staticmethod
     def of(batch: Batch) -> Extent:
         part = batch._part
-        return Extent(part.stop - part.start, part.samples, part.end)
+        return Extent(part.stop - part.start, part.samples, part.end, batch.valid)
 
 
 class Workers:
@@ -61,21 +64,23 @@ class Workers:
             **{name: getattr(loader, name) for name in _OPTIONS},
         )
         self._results: Iterator[_Result | RiffleError] = iter(())
-        self._place: object = None  # where the stream stands if the results continue it
+        self._place: Place | None = None  # where the stream stands if the results continue it
 
     def take(self, stream: Stream) -> tuple[Any, Extent]:
         """Moves `stream` on by one batch. Returns what was made of it, and its extent."""
-        stream._check_usable()
-        if stream._place is not self._place:
+        cursor = cursor_of(stream)
+        cursor.check_open()
+        if cursor.place is not self._place:
             self._requests.stream = pickle.dumps(stream)
-            self._own_generator.manual_seed(hash((stream._labels.seed_key, stream.position, stream._request.rank)))
+            self._own_generator.manual_seed(hash((cursor.opened.seed_key, stream.position, cursor.request.rank)))
             self._results = iter(self._loader)  # drops all that was prefetched
         self._place = None
         result = next(self._results)
         if isinstance(result, RiffleError):
             raise result
-        if not stream._catch_up(result.progress):
-            self._place = stream._place
+        after = result.place._replace(skip=0)
+        self._place = after if after.epochs_ended == cursor.epochs_ended else None
+        go_to(stream, after)
         return result.item, result.extent
 
     def stop(self) -> None:
@@ -90,21 +95,15 @@ def worker_stream(stream: Stream) -> Stream:
     info = torch.utils.data.get_worker_info()
     assert info is not None
     share = stream.for_worker(info.id, info.num_workers)
-    share._rewinds = False
+    cursor_of(share).rewinds = False
     return share
-
-
-def global_batch(stream: Stream) -> int:
-    """The samples in a step of all ranks. With a batch size for each source, in one step of each."""
-    request = stream._request
-    return request.world_size * (sum(request.batch_sizes.values()) or request.batch_size)
 
 
 @dataclass(frozen=True, slots=True)
 class _Result:
     item: Any
     extent: Extent
-    progress: tuple[bytes, int]
+    place: Place  # of the worker's stream, after this batch
 
     def pin_memory(self) -> _Result:
         return replace(self, item=pinned(self.item))
@@ -138,7 +137,7 @@ class _Reader(torch.utils.data.Dataset[Any]):
         except RiffleError as error:
             return error  # if it were raised, PyTorch would bury its message in a traceback
         item = batch if self._transform is None else self._transform(batch)
-        return _Result(item, Extent.of(batch), self._stream._progress())
+        return _Result(item, Extent.of(batch), cursor_of(self._stream).place)
 
 
 def _unchanged(result: Any) -> Any:

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from riffle._batch.span import Step, Table
-from riffle._wire import checkpoint as _checkpoint
+from riffle._wire.checkpoint import at_step, encode
 from riffle._wire.errors import RiffleError
 from riffle.v1.checkpoint_pb2 import Checkpoint
 
 
-class Labels(NamedTuple):
+class Provenance(NamedTuple):
     """What all batches of a stream need to describe their samples."""
 
     source_names: tuple[str, ...]
@@ -29,7 +29,7 @@ class Batch(Mapping[str, Any]):
     """
 
     __module__ = "riffle"
-    __slots__ = ("_after", "_converted", "_labels", "_part", "epoch", "step")
+    __slots__ = ("_after", "_converted", "_part", "_provenance", "epoch", "step")
 
     def __init__(
         self,
@@ -37,14 +37,14 @@ class Batch(Mapping[str, Any]):
         step: int = 0,
         epoch: int = 0,
         after: tuple[Checkpoint, int, int] | None = None,
-        labels: Labels | None = None,
+        provenance: Provenance | None = None,
     ) -> None:
-        if after is None or labels is None:  # a TypeError, on which PyTorch makes a dict instead
+        if after is None or provenance is None:  # a TypeError, on which PyTorch makes a dict instead
             raise TypeError(
                 "only a stream makes a riffle.Batch, so a framework cannot rebuild one to move it to a device. "
                 "Give the framework `batch.torch()` or `dict(batch)`, as the result of `transform`."
             )
-        self._part, self._after, self._labels = part, after, labels
+        self._part, self._after, self._provenance = part, after, provenance
         self.step, self.epoch = step, epoch
         self._converted: dict[str, Any] = {}
 
@@ -76,17 +76,17 @@ class Batch(Mapping[str, Any]):
     @property
     def checkpoint(self) -> str:
         """Resumes after this batch. It is the same on every rank."""
-        return _checkpoint.encode(_checkpoint.at_step(*self._after))
+        return encode(at_step(*self._after))
 
     @property
     def source(self) -> list[str]:
         """The name of each sample's source."""
         table, start, stop = self._part[:3]
-        return list(map(self._labels.source_names.__getitem__, table.sources[start:stop].tolist()))
+        return list(map(self._provenance.source_names.__getitem__, table.sources[start:stop].tolist()))
 
     @property
     def position(self) -> np.ndarray:
-        """Each sample's place in the one global order. A filler has that of the sample that it copies."""
+        """Each sample's position in the one global order. A filler has that of the sample that it copies."""
         part = self._part
         positions = np.arange(part.position, part.position + part.stop - part.start, dtype=np.int64)
         positions[part.samples :] = part.end - 1
@@ -101,7 +101,7 @@ class Batch(Mapping[str, Any]):
     def seed(self) -> np.ndarray:
         """For each sample, 63 random bits that depend only on the stream's seed and the position."""
         x = (self.position.view(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(
-            self._labels.seed_key
+            self._provenance.seed_key
         )
         x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
         x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -119,9 +119,17 @@ class Batch(Mapping[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Takes only this batch's rows, and what has been written to its columns."""
-        table, start, stop, *place = self._part
-        after = _checkpoint.at_step(*self._after).SerializeToString()
-        return _unpickle, (table.part(start, stop), place, self.step, self.epoch, after, self._labels, self._converted)
+        table, start, stop, *counts = self._part
+        after = at_step(*self._after).SerializeToString()
+        return _unpickle, (
+            table.part(start, stop),
+            counts,
+            self.step,
+            self.epoch,
+            after,
+            self._provenance,
+            self._converted,
+        )
 
 
 @cache
@@ -135,16 +143,20 @@ def _tensor_maker() -> Callable[[Batch, Any], dict[str, Any]]:
 
 def _unpickle(
     rows: tuple[bytes, np.ndarray],
-    place: list[int],
+    counts: list[int],
     step: int,
     epoch: int,
     after: bytes,
-    labels: Labels,
+    provenance: Provenance,
     converted: dict[str, Any],
 ) -> Batch:
     table, checkpoint = Table.from_part(*rows), Checkpoint.FromString(after)
     batch = Batch(
-        Step(table, 0, len(table.rows), *place), step, epoch, (checkpoint, checkpoint.step, checkpoint.position), labels
+        Step(table, 0, len(table.rows), *counts),
+        step,
+        epoch,
+        (checkpoint, checkpoint.step, checkpoint.position),
+        provenance,
     )
     batch._converted = converted
     return batch

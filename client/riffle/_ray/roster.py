@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from riffle._local.detached import runtime_folder, start_python
-from riffle._ray import watcher as _ray_watcher
+from riffle._ray import watcher
 from riffle._ray.cluster import check_installed
 from riffle._wire.errors import RecipeError
 
@@ -57,4 +57,4 @@ def _start_watcher(roster: Path, name: str, cluster: str) -> None:
     # A Ray worker's variables would make the watcher a part of that worker's job.
     environment = {key: value for key, value in os.environ.items() if key not in ("RAY_JOB_ID", "RAY_RAYLET_PID")}
     with roster.with_suffix(".log").open("ab") as output:
-        start_python([_ray_watcher.__file__, str(roster), name, cluster], environment, output)
+        start_python([watcher.__file__, str(roster), name, cluster], environment, output)

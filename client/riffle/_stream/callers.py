@@ -9,17 +9,13 @@ from __future__ import annotations
 import sys
 import traceback
 from types import FrameType
-from typing import TYPE_CHECKING
 
 from riffle._wire.errors import RecipeError, RiffleError
-
-if TYPE_CHECKING:
-    from riffle._stream.stream import Stream
 
 _GO_BETWEENS = {"riffle", "torch", "torchdata", "multiprocessing"}
 
 
-def check(stream: Stream) -> None:
+def check(evaluation: bool) -> None:
     modules = (module_of(frame) for frame, _ in traceback.walk_stack(sys._getframe()))
     caller = next((module for module in modules if module.partition(".")[0] not in _GO_BETWEENS), "")
     if caller == "accelerate.data_loader":
@@ -28,7 +24,7 @@ def check(stream: Stream) -> None:
             "riffle.hf.Trainer in place of transformers.Trainer, or riffle.hf.prepare(accelerator, loader) in place "
             "of accelerator.prepare(loader). Leave out skip_first_batches: the stream resumes by itself."
         )
-    if caller.endswith(".utilities.combined_loader") and not stream._request.evaluation:
+    if caller.endswith(".utilities.combined_loader") and not evaluation:
         raise RiffleError(
             "Lightning was given a loader of a Riffle stream. It would not restore the stream from a checkpoint made "
             "between epochs, nor tell it its rank. Use riffle.lightning.DataModule."

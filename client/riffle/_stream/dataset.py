@@ -12,7 +12,7 @@ from typing import Any, SupportsIndex, overload
 import numpy as np
 
 from riffle._batch.span import Table, tables_of
-from riffle._stream import arguments as _arguments
+from riffle._stream import arguments
 from riffle._transport.connection import Connection, again
 from riffle._transport.server import PRIVATE, Server, server_for
 from riffle._wire.errors import RecipeError, RiffleError
@@ -45,8 +45,8 @@ class Dataset:
         evaluation: bool = False,
     ) -> None:
         server = server_for(server)
-        request = _arguments.basic_request(recipe_reference(recipe, server.address == PRIVATE), split, seed, evaluation)
-        request.seek_epoch = _arguments.whole_number("epoch", epoch)
+        request = arguments.basic_request(recipe_reference(recipe, server.address == PRIVATE), split, seed, evaluation)
+        request.seek_epoch = arguments.whole_number("epoch", epoch)
         self._connect(server, has_answered=False)
         try:
             opened = self._connection.open(request, everywhere=False)

@@ -1,8 +1,4 @@
-"""The stream: batches for one rank, and the place from which they go on.
-
-The place moves when the loop receives a batch, and at no other time. Calls to the server come and go; each new one
-starts from that place.
-"""
+"""The stream: batches for one rank. It makes the calls to the server, and its cursor keeps track of them."""
 
 from __future__ import annotations
 
@@ -10,20 +6,18 @@ import logging
 import sys
 import time
 import weakref
-from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
-from riffle._batch.batch import Batch, Labels
+from riffle._batch.batch import Batch, Provenance
 from riffle._batch.span import steps_of
-from riffle._stream import arguments as _arguments
-from riffle._stream import callers as _callers
-from riffle._stream import commits as _commits
+from riffle._stream import arguments, callers, commits
+from riffle._stream.cursor import OPENED, READING, WAITING, Cursor, Place
 from riffle._stream.source_info import SourceInfo, describe_sources
 from riffle._transport.call import Received
 from riffle._transport.connection import Connection, again
 from riffle._transport.server import PRIVATE, Server, server_for
-from riffle._wire import checkpoint as _checkpoint
+from riffle._wire.checkpoint import decode, encode
 from riffle._wire.errors import CheckpointError, RecipeError, RiffleError
 from riffle._wire.recipe import RecipeArgument, recipe_reference
 from riffle.v1 import riffle_pb2 as pb
@@ -62,62 +56,56 @@ class Stream:
         single_source: bool = False,
     ) -> None:
         server = server_for(server)
-        request = _arguments.basic_request(recipe_reference(recipe, server.address == PRIVATE), split, seed, evaluation)
-        _arguments.set_steps(request, batch_size, last, single_source)
-        _arguments.set_rank(request, rank, world_size)
-        request.job = "" if job is None else _arguments.text("job", job)
-        if server.address == PRIVATE and _arguments.spans_machines(request.world_size) and request.rank == 0:
+        request = arguments.basic_request(recipe_reference(recipe, server.address == PRIVATE), split, seed, evaluation)
+        arguments.set_steps(request, batch_size, last, single_source)
+        arguments.set_rank(request, rank, world_size)
+        request.job = "" if job is None else arguments.text("job", job)
+        if server.address == PRIVATE and arguments.spans_machines(request.world_size) and request.rank == 0:
             log.warning(
                 "This job spans machines, and each machine's private server reads all the data. "
                 "Run `riffle serve` once, and set RIFFLE_SERVER."
             )
-        self._set_up(server, request, has_answered=False)
+        self._set_up(server, has_answered=False)
         try:
-            self._open_at(None if resume is None else _checkpoint.decode(resume))
+            opened = self._connection.open(_starting_at(request, None if resume is None else decode(resume)))
+            self._cursor: Cursor[Batch] = Cursor(request, opened)
+            self._cursor.attach()
+            self._log_warnings()
         except BaseException:
             self._finalizer()
             raise
 
-    def _set_up(self, server: Server, request: pb.Open, has_answered: bool) -> None:
-        self._request, self._stride = request, request.workers or 1
+    def _set_up(self, server: Server, has_answered: bool) -> None:
         self._connection = Connection(server, has_answered)
         self._finalizer = weakref.finalize(self, self._connection.close)
-        self._ready: deque[Batch] = deque()  # received, but not yet given to the loop
-        self._ready_span = pb.Span()
-        self._reading = False  # the connection's calls were started from the place, and `_ready` continues it
-        self._is_open_here = False  # they were opened at the place, and can be started
-        self._skip = request.worker  # steps of other workers between the place and this one's next
-        self._moves = self._epochs_ended = 0  # so that loops and loaders can tell that either has happened
-        self._rewinds = False  # an evaluation that has begun starts again in the next loop
         self._loop_step = [0]  # the calls' own threads report it
-        self._epoch_steps = 0
         self._warned: set[str] = set()
 
     @property
     def step(self) -> int:
         """The number of the next step."""
-        return self._place[1]
+        return self._cursor.place.step
 
     @property
     def position(self) -> int:
         """The next step's first position in the global order."""
-        return self._place[2]
+        return self._cursor.place.position
 
     @property
     def epoch(self) -> int:
-        return self._place[0].epoch
+        return self._cursor.place.template.epoch
 
     @property
     def sources(self) -> list[SourceInfo]:
         """Each source's name, size and present share."""
-        return describe_sources(self._opened, self._place[0])
+        return describe_sources(self._cursor.opened, self._cursor.place.template)
 
     def __len__(self) -> int:
         """The steps in the whole current epoch."""
-        if not self._epoch_steps:
-            is_for_indexes = _callers.module_of(sys._getframe(1)) == "torch.utils.data.sampler"
+        if not self._cursor.epoch_steps:
+            is_for_indexes = callers.module_of(sys._getframe(1)) == "torch.utils.data.sampler"
             raise TypeError(_NOT_INDEXED if is_for_indexes else "a stream with `epoch: endless` has no length")
-        return self._epoch_steps
+        return self._cursor.epoch_steps
 
     def __getitem__(self, index: object) -> NoReturn:
         """PyTorch's DataLoader indexes whatever is not its own IterableDataset."""
@@ -127,27 +115,28 @@ class Stream:
         return True
 
     def __repr__(self) -> str:
-        rank = f"rank {self._request.rank} of {self._request.world_size}"
-        return f"<riffle.Stream {self._opened.job!r}, {rank}, at step {self.step} in epoch {self.epoch}>"
+        rank = f"rank {self._cursor.request.rank} of {self._cursor.request.world_size}"
+        return f"<riffle.Stream {self._cursor.opened.job!r}, {rank}, at step {self.step} in epoch {self.epoch}>"
 
     def __iter__(self) -> Iterator[Batch]:
-        _callers.check_bare(sys._getframe(1))
+        callers.check_bare(sys._getframe(1))
         data = sys.modules.get("torch.utils.data")
-        if data is not None and data.get_worker_info() is not None and not self._request.workers:
+        if data is not None and data.get_worker_info() is not None and not self._cursor.request.workers:
             raise RiffleError(
                 "every DataLoader worker would yield the same batches from this stream. Use riffle.torch.DataLoader, "
                 "or iterate over stream.for_worker(info.id, info.num_workers)."
             )
-        self._begin_loop()
-        return self._to_end_of_epoch(self._epochs_ended)
+        begin_loop(self)
+        return self._to_end_of_epoch(self._cursor.epochs_ended)
 
     def checkpoint(self) -> str:
         """Resumes after the last batch that the loop received."""
-        return _checkpoint.encode(_checkpoint.at_step(*self._place))
+        return encode(self._cursor.place.checkpoint())
 
     def restore(self, checkpoint: str) -> None:
-        self._check_usable()
-        self._open_at(_checkpoint.decode(checkpoint))
+        self._cursor.check_open()
+        self._cursor.jump(self._open(_starting_at(self._cursor.request, decode(checkpoint))), new_base=True)
+        self._log_warnings()
 
     def state_dict(self) -> dict[str, str]:
         return {"checkpoint": self.checkpoint()}
@@ -161,12 +150,12 @@ class Stream:
 
     def seek(self, step: int) -> None:
         """Makes `step` the next step."""
-        self._check_usable()
-        self._move(self._seek_request(step), new_base=False)
+        self._cursor.check_open()
+        self._cursor.jump(self._open(self._seek_request(step)), new_base=False)
 
     def batch_at(self, step: int) -> Batch:
         """This rank's batch of any step. The stream stays where it is."""
-        self._check_usable()
+        self._cursor.check_open()
         request = self._seek_request(step)
         request.worker = request.workers = 0
         connection = self._connection.twin()
@@ -175,52 +164,52 @@ class Stream:
                 opened = connection.open(request)
                 connection.start(0, once=True)
                 if parts := connection.receive():
-                    return self._batches(parts, opened.checkpoint)[0]
+                    return _batches(parts, Cursor(request, opened))[0][0]
         finally:
             connection.close()
 
     def reweight(self, weights: Mapping[str, float]) -> None:
         """Changes the weights from the next step on. Every rank must call it after the same step."""
-        self._check_usable()
-        if self._request.workers > 1:
+        self._cursor.check_open()
+        if self._cursor.request.workers > 1:
             raise RiffleError("a worker's stream has only some of the steps. Reweight the stream that it came from.")
         if not isinstance(weights, Mapping) or not weights:
             raise RecipeError(f"reweight was given {weights!r}. Give a dict of weights by the names of sources.")
-        request, epoch = self._request_from_here(), self.epoch
+        request = self._request_from_here()
         for name, weight in weights.items():
             plain = weight.item() if hasattr(weight, "item") else weight  # NumPy's and PyTorch's numbers
-            request.reweight.by_name[_arguments.text("a key of reweight", name)] = str(plain)
-        self._move(request)
-        self._epochs_ended += self.epoch != epoch  # the last sources that had samples left may be at 0 now
+            request.reweight.by_name[arguments.text("a key of reweight", name)] = str(plain)
+        opened = self._open(request)
+        ends_epoch = opened.checkpoint.epoch != self.epoch  # the last sources that had samples left may be at 0 now
+        self._cursor.jump(opened, new_base=True, ends_epoch=ends_epoch)
 
     def for_worker(self, index: int, count: int) -> Stream:
         """A stream of its own that yields every `count`-th step from here on, starting with number `index`."""
-        if self._request.workers > 1:
+        if self._cursor.request.workers > 1:
             raise RiffleError("this stream is one worker's already. Call for_worker on the stream that it came from.")
         state = self.__getstate__()
         request = pb.Open.FromString(state["request"])
-        request.workers = _arguments.whole_number("count", count, 1)
-        request.worker = _arguments.whole_number("index", index, 0, count - 1)
+        request.workers = arguments.whole_number("count", count, 1)
+        request.worker = arguments.whole_number("index", index, 0, count - 1)
         worker = Stream.__new__(Stream)
         worker.__setstate__(state | {"request": request.SerializeToString(), "skip": request.worker})
         return worker
 
     def commit(self, label: str) -> None:
         """Stores the checkpoint durably at the server, under the job's name and `label`."""
-        self._check_usable()
-        _commits.commit(
-            self._connection, self._request, _arguments.text("label", label), _checkpoint.at_step(*self._place)
-        )
+        self._cursor.check_open()
+        checkpoint = self._cursor.place.checkpoint()
+        commits.commit(self._connection, self._cursor.request, arguments.text("label", label), checkpoint)
 
     def commits(self) -> dict[str, str]:
         """The job's checkpoints by label, oldest first."""
-        self._check_usable()
-        return _commits.commits(self._connection, self._request)
+        self._cursor.check_open()
+        return commits.commits(self._connection, self._cursor.request)
 
     def close(self) -> None:
         if self._finalizer.detach():
+            self._cursor.close()
             self._connection.send(ack=pb.Ack(step=self.step))
-            self._ready.clear()
             self._connection.close(politely=True)
 
     def __enter__(self) -> Stream:
@@ -231,151 +220,123 @@ class Stream:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy goes on from the same place, with calls of its own."""
+        cursor, place = self._cursor, self._cursor.place
         messages = {
-            "request": self._request,
-            "opened": self._opened,
-            "base": self._base,
-            "place": _checkpoint.at_step(*self._place),
+            "request": cursor.request,
+            "opened": cursor.opened,
+            "base": cursor.base,
+            "place": place.checkpoint(),
         }
-        plain = {
+        return {name: message.SerializeToString() for name, message in messages.items()} | {
             "server": self._connection.server,
-            "skip": self._skip,
-            "epoch_steps": self._epoch_steps,
-            "rewinds": self._rewinds,
+            "skip": place.skip,
+            "epoch_steps": place.epoch_steps,
+            "rewinds": cursor.rewinds,
+            "counts": (place.epochs_ended, cursor.jumps),
         }
-        return plain | {name: message.SerializeToString() for name, message in messages.items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._set_up(state["server"], pb.Open.FromString(state["request"]), has_answered=True)
-        self._opened = pb.Opened.FromString(state["opened"])
-        self._labels = _labels_of(self._opened)
-        self._base = Checkpoint.FromString(state["base"])
-        self._stand_at(Checkpoint.FromString(state["place"]), state["epoch_steps"])
-        self._skip, self._rewinds = state["skip"], state["rewinds"]
-
-    def _begin_loop(self) -> None:
-        self._check_usable()
-        if self._rewinds and self.step:
-            self.seek(0)
-        self._rewinds = self._request.evaluation
-
-    def _progress(self) -> tuple[bytes, int]:
-        """In a worker: what its parent needs to stand after the batch that was just taken."""
-        return _checkpoint.at_step(*self._place).SerializeToString(), self._epoch_steps
-
-    def _catch_up(self, progress: tuple[bytes, int]) -> bool:
-        """Moves on by a batch that a worker took, and tells whether that ended the epoch."""
-        if self._reading:
-            self._ready.clear()
-            self._reading = False
-            self._connection.hang_up()
-        self._stand_at(Checkpoint.FromString(progress[0]), progress[1])
-        self._skip, self._is_open_here = self._request.worker, False
-        ended = self.step == self._place[0].epoch_step
-        self._epochs_ended += ended
-        return ended
+        self._set_up(state["server"], has_answered=True)
+        cursor = self._cursor = Cursor(pb.Open.FromString(state["request"]), pb.Opened.FromString(state["opened"]))
+        cursor.base, cursor.rewinds = Checkpoint.FromString(state["base"]), state["rewinds"]
+        epochs_ended, cursor.jumps = state.get("counts", (0, 0))  # version 1.0 did not pickle them
+        at = Checkpoint.FromString(state["place"])
+        cursor.detach(Place(at, at.step, at.position, state["epoch_steps"], state["skip"], epochs_ended))
 
     def _to_end_of_epoch(self, epochs_ended: int) -> Iterator[Batch]:
-        while self._epochs_ended == epochs_ended:
-            if not self._ready:
+        cursor = self._cursor
+        while cursor.place.epochs_ended == epochs_ended:
+            if cursor.buffered:
+                batch = cursor.take()
+                self._loop_step[0] = cursor.place.step
+                yield batch
+            else:
                 self._receive()
-                continue
-            # Python runs signal handlers only at calls and loops. With none from here to the yield, Ctrl-C cannot
-            # come between counting a batch and handing it over.
-            batch, span = self._ready[0], self._ready_span
-            del self._ready[0]
-            self._place, self._epoch_steps = batch._after, span.epoch_steps or self._epoch_steps
-            self._skip = self._request.worker if span.ends_epoch else self._stride - 1
-            self._epochs_ended += span.ends_epoch
-            self._loop_step[0] = self._place[1]
-            yield batch
 
     def _receive(self) -> None:
-        self._check_usable()
-        connection, began = self._connection, time.monotonic()
-        if self._reading and connection.has_newcomer(self._request_from_here):
+        """Buffers the next span, unless the calls are lost first."""
+        cursor, connection, began = self._cursor, self._connection, time.monotonic()
+        cursor.check_open()
+        if cursor.state is READING and connection.has_newcomer(self._request_from_here):
             connection.hang_up()
-        if not connection.calls or not (self._reading or self._is_open_here):
-            self._reading = False
-            connection.open(self._request_from_here())
-        # Both stay false until the span is in hand, so that an interrupt loses the calls and not the span.
-        started, self._reading, self._is_open_here = self._reading, False, False
+        if not connection.calls or cursor.state not in (OPENED, READING):
+            self._open(self._request_from_here())
+            cursor.attach()
+        is_started = cursor.state is READING
         try:
-            if not started:
-                connection.start(self._skip)
+            cursor.wait()
+            if not is_started:
+                connection.start(cursor.place.skip)
                 self._loop_step = [self.step]
                 for call in connection.calls:
                     call.loop_step = self._loop_step
-            parts = connection.receive()
-            if parts is None:
-                return
-            span = self._ready_span = parts[0].span
-            self._ready.extend(self._batches(parts, self._place[0]))
-            if not self._ready:  # the epoch ends with other workers' steps
-                self._place = span.checkpoint, span.checkpoint.step, span.checkpoint.position
-                self._epoch_steps, self._skip = span.epoch_steps, self._request.worker
-                self._epochs_ended += 1
-            for call in connection.calls:
-                call.acknowledge(self.step, time.monotonic() - began)
-            self._reading = True
+            if parts := connection.receive():
+                steps = _batches(parts, cursor)
+                for call in connection.calls:
+                    call.acknowledge(self.step, time.monotonic() - began)
+                cursor.receive(parts[0].span, steps)
         finally:
-            if not self._reading:
-                self._ready.clear()
+            if cursor.state is WAITING:
+                cursor.detach()
                 connection.hang_up()
 
-    def _batches(self, parts: list[Received], template: Checkpoint) -> list[Batch]:
-        span, stride, labels = parts[0].span, self._stride, self._labels
-        first, epoch = span.first_step, span.epoch
-        template = span.checkpoint if span.HasField("checkpoint") else template
-        batches = [
-            Batch(step, first + number * stride, epoch, (template, first + number * stride + 1, step.end), labels)
-            for number, step in enumerate(steps_of(parts))
-        ]
-        if span.ends_epoch and batches:
-            batches[-1]._after = template, template.step, template.position
-        return batches
+    def _open(self, request: pb.Open) -> pb.Opened:
+        """If the server refuses, the stream goes on from its place."""
+        self._cursor.detach()
+        return self._connection.open(request)
 
-    def _open_at(self, checkpoint: Checkpoint | None) -> None:
-        request = pb.Open()
-        request.CopyFrom(self._request)
-        if checkpoint is not None:
-            request.checkpoint.CopyFrom(checkpoint)
-        for warning in self._move(request).warnings:
+    def _log_warnings(self) -> None:
+        for warning in self._cursor.opened.warnings:
             if warning not in self._warned:
                 self._warned.add(warning)
                 log.warning("%s", warning)
 
-    def _move(self, request: pb.Open, new_base: bool = True) -> pb.Opened:
-        """If the server refuses, the stream goes on as before."""
-        self._ready.clear()
-        self._reading = self._is_open_here = False
-        opened = self._connection.open(request)
-        labels, checkpoint = _labels_of(opened), opened.checkpoint
-        # No calls from here on, so that an interrupt finds the stream wholly moved or not at all.
-        self._opened, self._labels, self._epoch_steps = opened, labels, opened.epoch_steps
-        self._place = checkpoint, checkpoint.step, checkpoint.position
-        if new_base:
-            self._base = checkpoint  # the earliest place from which every step since can be worked out
-        self._is_open_here, self._rewinds, self._skip = True, False, self._request.worker
-        self._moves += 1
-        return opened
-
-    def _stand_at(self, checkpoint: Checkpoint, epoch_steps: int) -> None:
-        self._place, self._epoch_steps = (checkpoint, checkpoint.step, checkpoint.position), epoch_steps
-
     def _request_from_here(self) -> pb.Open:
-        return again(self._request, _checkpoint.at_step(*self._place), self._opened)
+        return again(self._cursor.request, self._cursor.place.checkpoint(), self._cursor.opened)
 
     def _seek_request(self, step: int) -> pb.Open:
-        step = _arguments.whole_number("step", step, 0, 1 << 62)
-        request = self._request_from_here() if step >= self.step else again(self._request, self._base, self._opened)
+        cursor, step = self._cursor, arguments.whole_number("step", step, 0, 1 << 62)
+        request = again(cursor.request, cursor.place.checkpoint() if step >= self.step else cursor.base, cursor.opened)
         request.seek_step = step
         return request
 
-    def _check_usable(self) -> None:
-        if not self._finalizer.alive:
-            raise RiffleError("the stream is closed. Open another with resume=stream.checkpoint().")
+
+# What adapters may do with a stream besides its public methods. These are functions, so that Stream gains no names.
 
 
-def _labels_of(opened: pb.Opened) -> Labels:
-    return Labels(tuple(source.name for source in opened.sources), opened.seed_key)
+def cursor_of(stream: Stream) -> Cursor[Batch]:
+    return stream._cursor
+
+
+def begin_loop(stream: Stream) -> None:
+    """Every loop starts with this, whether the stream or its copies in workers will do the reading."""
+    cursor = stream._cursor
+    cursor.check_open()
+    if cursor.rewinds and stream.step:
+        stream.seek(0)
+    cursor.rewinds = cursor.request.evaluation
+
+
+def go_to(stream: Stream, place: Place) -> None:
+    """Moves the stream, without asking the server, to a place at which it or a copy of it has stood."""
+    was_reading = stream._cursor.state is READING
+    stream._cursor.detach(place)
+    if was_reading:  # or the server would keep spans ready for it
+        stream._connection.hang_up()
+
+
+def _starting_at(request: pb.Open, checkpoint: Checkpoint | None) -> pb.Open:
+    result = pb.Open(checkpoint=checkpoint)
+    result.MergeFrom(request)
+    return result
+
+
+def _batches(parts: list[Received], cursor: Cursor[Batch]) -> list[tuple[Batch, Place]]:
+    """The batches of the cursor's next span, and the place after each."""
+    span, stride = parts[0].span, cursor.request.workers or 1
+    first, epoch = span.first_step, span.epoch
+    provenance = Provenance(cursor.source_names, cursor.opened.seed_key)
+    return [
+        (Batch(step, first + number * stride, epoch, place[:3], provenance), place)
+        for number, (step, place) in enumerate(zip(steps_of(parts), cursor.places_after(span), strict=True))
+    ]

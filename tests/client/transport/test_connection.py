@@ -96,7 +96,7 @@ def clock(monkeypatch):
 def barren(server):
     """A replica that opens streams as the server does, and fails each when it is started."""
     with riffle.Stream("mix", 3, server=server.address) as stream:
-        model = stream._opened
+        model = stream._cursor.opened
 
     def read(requests, context):
         opened = pb.Opened.FromString(model.SerializeToString())

@@ -1,7 +1,7 @@
 """A loader for trainers that count out their own epochs.
 
 Trainer and Lightning measure an epoch once, and take that many batches each time round. A stream's epochs may differ in
-length, and a run may resume at another batch size. So a feed never runs dry: wherever the trainer draws the line, the
+length, and a run may resume at another batch size. So this one never runs dry: wherever the trainer draws the line, the
 next batch is the stream's next.
 """
 
@@ -10,14 +10,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from riffle._adapters.workers import global_batch
+from riffle._stream.stream import cursor_of
 from riffle.torch import DataLoader
 
 
-class Feed:
+class ContinuousLoader:
     def __init__(self, loader: DataLoader) -> None:
         self.loader = loader
-        self.epoch_steps = loader.stream._epoch_steps  # 0 if it is endless
+        self.epoch_steps = cursor_of(loader.stream).epoch_steps  # 0 if it is endless
 
     def __len__(self) -> int:
         if not self.epoch_steps:
@@ -30,12 +30,14 @@ class Feed:
 
     def state(self) -> dict[str, Any]:
         stream = self.loader.stream
-        return stream.state_dict() | {"epoch_steps": self.epoch_steps, "global_batch": global_batch(stream)}
+        return stream.state_dict() | {"epoch_steps": self.epoch_steps, "global_batch": cursor_of(stream).global_batch}
 
     def resume(self, state: Mapping[str, Any]) -> None:
         """The trainer's epochs keep their length, so that gradients are accumulated over the same batches."""
         stream = self.loader.stream
         if state.get("checkpoint") != stream.checkpoint():
             stream.load_state_dict(state)
-        same_steps = state.get("global_batch") == global_batch(stream) and state.get("epoch_steps")
-        self.epoch_steps = state["epoch_steps"] if same_steps and stream._epoch_steps else stream._epoch_steps
+        same_steps = state.get("global_batch") == cursor_of(stream).global_batch and state.get("epoch_steps")
+        self.epoch_steps = (
+            state["epoch_steps"] if same_steps and cursor_of(stream).epoch_steps else cursor_of(stream).epoch_steps
+        )
