@@ -82,7 +82,7 @@ class Catalog:
         sources, pinned, counter = recipe.sources, pins or {}, progress or Progress()
         with ThreadPoolExecutor(_SOURCES_AT_ONCE, "catalog") as pool:
             listings = list(pool.map(lambda source: list_shards(source, Storage(source.storage)), sources))
-            tokenizers = load_tokenizers(sources)
+            tokenizers, tokenizer_notes = load_tokenizers(recipe)
             chosen = [
                 _select(source, listing, split, tokenizers) for source, listing in zip(sources, listings, strict=True)
             ]
@@ -94,7 +94,7 @@ class Catalog:
                 pool.map(lambda each: self._snapshot(recipe, each, pinned.get(each.source.key), counter), selections)
             )
         self._check_room(snapshots)
-        notes = [*recipe.notes, *(note for listing in listings for note in listing.notes)]
+        notes = [*recipe.notes, *tokenizer_notes, *(note for listing in listings for note in listing.notes)]
         notes += [note for pair in zip(sources, listings, strict=True) for note in _unused_shares(*pair)]
         notes += [note for snapshot in snapshots for note in snapshot.notes]
         if lacking:

@@ -1,12 +1,12 @@
-"""Text to token IDs, with Hugging Face `tokenizers`."""
+"""Text to token IDs, as the model's own tokenizer gives them. It works with `tokenizers` 0.20 to 1.x."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,99 +14,138 @@ import pyarrow as pa
 
 from riffle import RecipeError
 from riffle._wire.columns import dtype_of
-from riffle_server.recipe.values import Source
-from riffle_server.storage.access import Storage
+from riffle_server.recipe.values import Recipe
+from riffle_server.stages.tokenizer_files import INSTALL, Token, TokenizerFiles, read_tokenizer
 
 _TEXTS_AT_ONCE_BYTES = 2 << 20  # an encoding takes about a hundred times the memory of its text
 _USUAL_EOS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]")
 
 
 class Tokenizer:
-    """Threads may share it. It adds no special tokens, and neither truncates nor pads."""
+    """It neither truncates nor pads. Threads may share it, and it can be pickled.
 
-    def __init__(self, definition: str, eos_text: str | None, name: str) -> None:
-        try:
-            import tokenizers
-        except ImportError:
-            raise RecipeError('`tokenize` needs the tokenizers package: pip install "riffle-data[tokenize]"') from None
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # the library raises the bare class
-            raise RecipeError(f"{name} is not a tokenizer ({error}). Name a tokenizer.json file.") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        if getattr(self._tokenizer.model, "dropout", None):
-            self._tokenizer.model.dropout = None  # random merges would differ when a piece is tokenized again
-        self.name = name
-        self.digest = hashlib.sha256(definition.encode()).hexdigest()
-        largest = max(self._tokenizer.get_vocab(with_added_tokens=True).values(), default=0)
+    `special_tokens` adds what the tokenizer adds to plain text, less a final EOS if packing appends one.
+    `as_released` reads the files as release 1.0 did: tokenizer.json, and the EOS of tokenizer_config.json.
+    """
+
+    def __init__(
+        self, files: TokenizerFiles, special_tokens: bool = False, packs_eos: bool = False, as_released: bool = False
+    ) -> None:
+        self._arguments = files, special_tokens, packs_eos, as_released
+        self.name, self.files, self.notes = files.name, files, [*files.notes]
+        splits_special = bool(files.config.get("split_special_tokens"))
+        editable, missing = _parse(files, as_released)
+        compiled, self._encode = _compile(editable, splits_special and not as_released)
+        self._compiled = compiled
+        largest = max(compiled.get_vocab(with_added_tokens=True).values(), default=0)
         self.type = pa.list_(pa.uint16() if largest < 1 << 16 else pa.uint32())
-        ids = (self._tokenizer.token_to_id(text) for text in ([eos_text] if eos_text else _USUAL_EOS))
-        self.eos: int | None = next((found for found in ids if found is not None), None)
+        self.eos = self._eos(TokenizerFiles("", "", files.config) if as_released else files)
+        if as_released and (missing or splits_special or self.eos != self._eos(files)):
+            names = ", ".join(token["content"] for token in missing[:5]) or "its special tokens"
+            self.notes.append(
+                f"This run began under Riffle 1.0, which ignored what the files beside tokenizer.json of {self.name} "
+                f"say about {names}. It keeps the tokens that it had. A new run gets the model's own."
+            )
+
+        self._before, self._after = self._added_to_text()
+        if packs_eos and self._after[-1:] == [self.eos]:
+            self._after.pop()
+        self.adds = [compiled.id_to_token(each) for each in (*self._before, *self._after)]
+        if not special_tokens:
+            self._before, self._after = [], []
+        changes = [[] if as_released else missing, splits_special and not as_released, self._before, self._after]
+        text = files.definition + (json.dumps(changes, sort_keys=True) if any(changes) else "")
+        self.digest = hashlib.sha256(text.encode()).hexdigest()
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Tokenizer, self._arguments
 
     def encode(self, texts: pa.Array) -> pa.Array:
         """A list of IDs for each text. A null has none."""
-        encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
         dtype = dtype_of(self.type.value_type)
-        texts = texts.fill_null("")
         at_once = max(1, len(texts) * _TEXTS_AT_ONCE_BYTES // max(texts.nbytes, 1))
         parts = [pa.array([], self.type)]
         for first in range(0, len(texts), at_once):
-            ids = [each.ids for each in encode(texts.slice(first, at_once).to_pylist(), add_special_tokens=False)]
+            some = texts.slice(first, at_once)
+            ids = [each.ids for each in self._encode(some.fill_null("").to_pylist(), add_special_tokens=False)]
+            if self._before or self._after:
+                pairs = zip(ids, some.is_valid().to_pylist(), strict=True)
+                ids = [self._before + each + self._after if is_text else [] for each, is_text in pairs]
             offsets = np.cumsum([0, *map(len, ids)], dtype=np.int32)
             parts.append(pa.ListArray.from_arrays(offsets, np.fromiter(chain.from_iterable(ids), dtype, offsets[-1])))
         return pa.concat_arrays(parts)
 
+    def _eos(self, files: TokenizerFiles) -> int | None:
+        named = files.named_tokens().get("eos_token")
+        ids = map(self._compiled.token_to_id, [named["content"]] if named else _USUAL_EOS)
+        return next((found for found in ids if found is not None), None)
 
-def load_tokenizers(sources: Sequence[Source]) -> dict[str, Tokenizer]:
-    """By the key of each source that tokenizes."""
-    options = {source.tokenize.tokenizer: source.storage for source in sources if source.tokenize}
-    loaded = {name: load_tokenizer(name, storage) for name, storage in options.items()}
-    return {source.key: loaded[source.tokenize.tokenizer] for source in sources if source.tokenize}
+    def _added_to_text(self) -> tuple[list[int], list[int]]:
+        """The IDs that the tokenizer puts before and after any one text."""
+        added = list(self._encode([""], add_special_tokens=True)[0].ids)
+        if not added:
+            return [], []
+        whole = list(self._encode([self._plain_text(added)], add_special_tokens=True)[0].ids)
+        before = next((at for at, each in enumerate(added) if whole[at] != each), len(added))
+        return added[:before], added[before:]
 
-
-def load_tokenizer(name: str, storage_options: Mapping[str, Any]) -> Tokenizer:
-    """`name` is a tokenizer.json, a folder that has one, or a name on the Hugging Face hub."""
-    if "://" in name or Path(name).is_absolute():
-        storage = Storage(storage_options if "://" in name else {})
-        path = f"{name.rstrip('/')}/tokenizer.json" if storage.is_folder(name) else name
-        definition = _read(storage, path)
-        if definition is None:
-            raise RecipeError(f"tokenizer {path} does not exist. Name a tokenizer.json file or a model on the hub.")
-        settings = _read(storage, f"{path.rpartition('/')[0]}/tokenizer_config.json")
-    else:
-        definition, settings = _download(name, "tokenizer.json"), _download(name, "tokenizer_config.json")
-        if definition is None:
-            raise RecipeError(
-                f"tokenizer {name!r} is not a file, and the Hugging Face hub gave no tokenizer.json for that name. "
-                "Check the name and the network, or name a tokenizer.json file."
-            )
-    return Tokenizer(definition, _eos_text(settings), name)
-
-
-def _read(storage: Storage, path: str) -> str | None:
-    info = storage.stat(path)
-    return None if info is None else bytes(storage.file(info).read(0, info.size)).decode("utf-8-sig", "replace")
+    def _plain_text(self, special: Sequence[int]) -> str:
+        """Some text whose first token is none of `special`. A tokenizer may know few words, and have no unknown one."""
+        for text in chain("a", self._compiled.get_vocab(with_added_tokens=False)):
+            try:
+                ids = self._encode([text], add_special_tokens=False)[0].ids
+            except Exception:  # the library raises the bare class
+                continue
+            if ids and ids[0] not in special:
+                return str(text)
+        return ""
 
 
-def _download(name: str, file: str) -> str | None:
+def _parse(files: TokenizerFiles, as_released: bool) -> tuple[Any, list[Token]]:
+    """The library's tokenizer, and the tokens that only the side files have."""
     try:
-        from huggingface_hub import hf_hub_download
+        import tokenizers
     except ImportError:
-        raise RecipeError('`tokenize` needs the tokenizers package: pip install "riffle-data[tokenize]"') from None
-    # A copy that is already here comes first: it needs no network, and does not change under a run.
-    for local_files_only in (True, False):
-        try:
-            return Path(hf_hub_download(name, file, local_files_only=local_files_only)).read_text("utf-8")
-        except Exception:  # the hub's errors have no common class across its versions
-            continue
-    return None
-
-
-def _eos_text(settings: str | None) -> str | None:
+        raise RecipeError(INSTALL) from None
     try:
-        eos = json.loads(settings or "{}").get("eos_token")
-    except (ValueError, AttributeError):
-        return None
-    eos = eos.get("content") if isinstance(eos, dict) else eos
-    return eos if isinstance(eos, str) else None
+        definition = json.loads(files.definition)
+        if "dropout" in definition["model"]:
+            definition["model"]["dropout"] = None  # random merges would differ when a piece is tokenized again
+        editable = tokenizers.Tokenizer.from_str(json.dumps(definition | {"truncation": None, "padding": None}))
+        missing = files.missing_tokens({token["content"]: token for token in definition.get("added_tokens", ())})
+        if not as_released:
+            editable.add_tokens([tokenizers.AddedToken(**token) for token in missing])
+        return editable, missing
+    except Exception as error:  # the library raises the bare class
+        raise RecipeError(f"{files.name} is not a tokenizer ({error}). Name a tokenizer.json file.") from None
+
+
+def _compile(editable: Any, splits_special: bool) -> tuple[Any, Callable[..., list[Any]]]:
+    """The object that knows the vocabulary, and the quickest way to encode a list of texts."""
+    if hasattr(editable, "compile"):  # tokenizers 1.x
+        compiled = editable.compile()
+        return compiled, partial(compiled.encode_batch, encode_special_tokens=splits_special)
+    editable.encode_special_tokens = splits_special
+    return editable, editable.encode_batch_fast
+
+
+def load_tokenizers(recipe: Recipe) -> tuple[dict[str, Tokenizer], list[str]]:
+    """The tokenizer of each source that has one, by its key, and what the user should know of them."""
+    storage = {source.tokenize.tokenizer: source.storage for source in recipe.sources if source.tokenize}
+    packs_eos = recipe.pack is not None and recipe.pack.eos is not False
+
+    @cache
+    def load(name: str, special_tokens: bool, as_released: bool) -> Tokenizer:
+        return Tokenizer(read_tokenizer(name, storage[name], as_released), special_tokens, packs_eos, as_released)
+
+    tokenizers, notes = {}, []
+    for source in recipe.sources:
+        if settings := source.tokenize:
+            tokenizer = tokenizers[source.key] = load(settings.tokenizer, settings.special_tokens, source.as_released)
+            notes += tokenizer.notes
+            if tokenizer.adds and not settings.states_special_tokens:
+                notes.append(
+                    f"Tokenizer {tokenizer.name} adds {' and '.join(tokenizer.adds)} to each text, which is left out "
+                    "here. Set `special_tokens: true` in `tokenize` to add it, or `false` to end this warning."
+                )
+    return tokenizers, list(dict.fromkeys(notes))
