@@ -18,8 +18,8 @@ from pathlib import Path
 import pyarrow as pa
 
 from riffle import DataError, Unavailable
+from riffle_server.blocks.block import Block
 from riffle_server.blocks.shelf import Shelf
-from riffle_server.delivery.gather import Block
 from riffle_server.recipe.sizes import format_size
 from riffle_server.storage.cache.cache import Cache, CacheFull
 

@@ -14,9 +14,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from riffle import Unavailable
+from riffle_server.blocks.block import Block
 from riffle_server.blocks.cache import BlockCache
 from riffle_server.blocks.shelf import Shelf
-from riffle_server.delivery.gather import Block
 from riffle_server.machine import CORES
 
 _LOCAL_THREADS = min(max(2, CORES), 32)  # for one recipe

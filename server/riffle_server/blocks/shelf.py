@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from riffle_server.delivery.gather import Block
+from riffle_server.blocks.block import Block, Columns
 from riffle_server.delivery.in_place import InPlace
 from riffle_server.order.keys import Ints
 from riffle_server.order.samples import Samples
@@ -49,7 +49,8 @@ class Shelf:
 
     def __init__(self, scanned_recipe: ScannedRecipe, single_source: bool, seed: int, reread: bool) -> None:
         self.scanned_recipe, self.seed = scanned_recipe, seed
-        self.columns = scanned_recipe.columns(single_source)
+        schemas = scanned_recipe.columns(single_source)
+        self.columns = list(map(Columns, schemas)) if single_source else [Columns(schemas[0])] * len(schemas)
         self.in_place = InPlace(scanned_recipe, self.columns)
         self._by_pass = reread or (scanned_recipe.recipe.pack is not None and not scanned_recipe.evaluation)
         self.size = sum(snapshot.size for snapshot in scanned_recipe.snapshots)
@@ -84,7 +85,7 @@ class Shelf:
         source, block = self.locate(key)
         packed = self.scanned_recipe.recipe.pack is not None
         packing_key = self.scanned_recipe.packing_key(self.seed, source, block, key >> _BLOCK_BITS) if packed else None
-        return self.scanned_recipe.read(source, block, self.columns[source], packing_key)
+        return self.scanned_recipe.read(source, block, self.columns[source].schema, packing_key)
 
     def check_mapped(self, keys: Iterable[int]) -> None:
         """Raises if a file has been written to under the views that were just read."""

@@ -6,83 +6,30 @@ value lies, and copies each buffer of the result with one call.
 
 from __future__ import annotations
 
-from array import array as typed_array
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 import numpy as np
 import pyarrow as pa
 
+from riffle_server.blocks.block import (
+    ABSENT,
+    FIELDS,
+    FIRST_BUFFER,
+    OFFSET,
+    SECOND_BUFFER,
+    VALIDITY,
+    Block,
+    Columns,
+    Node,
+)
+from riffle_server.native import copy_ranges
 from riffle_server.order.keys import Ints
-from riffle_server.stages.ranges import copy_ranges, spread
+from riffle_server.order.ranges import spread
 
 Copy = Callable[[Ints, Ints | int], pa.Buffer]
 
-# What a chunk lists for each array in it, nested ones included.
-_VALIDITY, _OFFSET, _FIRST_BUFFER, _SECOND_BUFFER = range(4)
-_FIELDS = 4
-_ABSENT = -1  # as the offset of a column that the block lacks
 _SMALL_OFFSETS = 1 << 31
-
-
-class _Node:
-    """One array of a column's type, and where chunks list it."""
-
-    def __init__(self, kind: pa.DataType, index: int) -> None:
-        self.type, self.index = kind, index
-        self.is_bytes = kind in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())
-        self.is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_map(kind)
-        self.is_large = kind in (pa.large_string(), pa.large_binary()) or pa.types.is_large_list(kind)
-        self.is_struct = pa.types.is_struct(kind)
-        self._buffers = kind.num_buffers
-        self.children: list[_Node] = []
-        self.end = index + _FIELDS
-        for number in range(kind.num_fields):
-            self.children.append(_Node(kind.field(number).type, self.end))
-            self.end = self.children[-1].end
-
-    def describe(self, array: pa.Array, buffers: Iterator[pa.Buffer | None], line: list[int]) -> None:
-        """`buffers` are those of the whole column, which Arrow lists from the outside in."""
-        addresses = [0 if buffer is None else buffer.address for buffer in islice(buffers, self._buffers)] + [0, 0]
-        validity = addresses[0] if addresses[0] and array.null_count else 0
-        line[self.index : self.index + _FIELDS] = validity, array.offset, addresses[1], addresses[2]
-        for number, child in enumerate(self.children):
-            child.describe(array.field(number) if self.is_struct else array.values, buffers, line)
-
-
-class Columns:
-    """The schema of what is gathered. A block may lack any of its columns."""
-
-    def __init__(self, schema: pa.Schema) -> None:
-        self.schema = schema
-        self.nodes: dict[str, _Node] = {}
-        self.empty_line = [0]  # a chunk's line begins with its number of rows
-        for field in schema:
-            node = self.nodes[field.name] = _Node(field.type, len(self.empty_line))
-            self.empty_line += [0] * (node.end - node.index)
-            self.empty_line[node.index + _OFFSET] = _ABSENT
-
-
-class Block:
-    """Decoded samples, in one chunk or several. It never changes."""
-
-    __slots__ = ("addresses", "chunks", "memory", "rows")
-
-    def __init__(self, columns: Columns, chunks: Sequence[pa.RecordBatch], memory: int = 0) -> None:
-        self.chunks = chunks
-        self.rows = sum(map(len, chunks))
-        self.memory = memory  # bytes that count against the budget
-        lines = typed_array("q")
-        for chunk in chunks:
-            line = [len(chunk), *columns.empty_line[1:]]
-            for name, column in zip(chunk.schema.names, chunk.columns, strict=True):
-                node = columns.nodes[name]
-                if not column.type.equals(node.type):  # the addresses would be read as something that they are not
-                    raise TypeError(f"column {name!r} is {column.type}, not {node.type}")
-                node.describe(column, iter(column.buffers()), line)
-            lines.extend(line)
-        self.addresses = lines.tobytes()
 
 
 def gather(
@@ -106,8 +53,8 @@ def gather(
     return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields, columns.schema.metadata))
 
 
-def _column(node: _Node, table: Ints, chunks: Ints, rows: Ints, copy: Copy) -> pa.Array:
-    has_column = table[node.index + _OFFSET] != _ABSENT
+def _column(node: Node, table: Ints, chunks: Ints, rows: Ints, copy: Copy) -> pa.Array:
+    has_column = table[node.index + OFFSET] != ABSENT
     if has_column.all():
         return _take(node, table, chunks, rows, 1, copy)
     present = has_column[chunks]
@@ -116,14 +63,14 @@ def _column(node: _Node, table: Ints, chunks: Ints, rows: Ints, copy: Copy) -> p
     return values.take(pa.Array.from_buffers(pa.int64(), len(rows), places))
 
 
-def _take(node: _Node, table: Ints, chunks: Ints, starts: Ints, counts: Ints | int, copy: Copy) -> pa.Array:
+def _take(node: Node, table: Ints, chunks: Ints, starts: Ints, counts: Ints | int, copy: Copy) -> pa.Array:
     """`counts` values from each of `starts`, in the node's array of each of `chunks`."""
-    kind, listed = node.type, table[node.index : node.index + _FIELDS]
+    kind, listed = node.type, table[node.index : node.index + FIELDS]
     total = counts * len(starts) if isinstance(counts, int) else int(counts.sum())
     if not total or pa.types.is_null(kind):
         return pa.nulls(total, kind)
-    places = starts + listed[_OFFSET][chunks]
-    validity = _bits(listed[_VALIDITY][chunks], places, counts) if listed[_VALIDITY].any() else None
+    places = starts + listed[OFFSET][chunks]
+    validity = _bits(listed[VALIDITY][chunks], places, counts) if listed[VALIDITY].any() else None
     if node.is_struct:  # `field` has applied the offset to the children already
         children = [_take(child, table, chunks, starts, counts, copy) for child in node.children]
         kind = pa.struct([field.with_type(child.type) for field, child in zip(kind, children, strict=True)])
@@ -131,7 +78,7 @@ def _take(node: _Node, table: Ints, chunks: Ints, starts: Ints, counts: Ints | i
     if pa.types.is_fixed_size_list(kind):
         child = _take(node.children[0], table, chunks, places * kind.list_size, counts * kind.list_size, copy)
         return pa.Array.from_buffers(pa.list_(child.type, kind.list_size), total, [validity], children=[child])
-    first_buffers = listed[_FIRST_BUFFER][chunks]
+    first_buffers = listed[FIRST_BUFFER][chunks]
     if pa.types.is_boolean(kind):
         return pa.Array.from_buffers(kind, total, [validity, _bits(first_buffers, places, counts)])
     if not (node.is_bytes or node.is_list):
@@ -143,7 +90,7 @@ def _take(node: _Node, table: Ints, chunks: Ints, starts: Ints, counts: Ints | i
     buffers = [validity, pa.py_buffer(offsets if large else offsets.astype(np.int32))]
     if node.is_bytes:
         kind = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}.get(kind, kind) if large else kind
-        return pa.Array.from_buffers(kind, total, [*buffers, copy(listed[_SECOND_BUFFER][chunks] + begins, spans)])
+        return pa.Array.from_buffers(kind, total, [*buffers, copy(listed[SECOND_BUFFER][chunks] + begins, spans)])
     filled = np.flatnonzero(spans)  # an empty array need not have buffers
     child = _take(node.children[0], table, chunks[filled], begins[filled], spans[filled], copy)
     if large or child.type != node.children[0].type:

@@ -10,9 +10,9 @@ from functools import lru_cache
 
 import pyarrow as pa
 
+from riffle_server.blocks.block import Columns
 from riffle_server.catalog.index.pieces import PieceReader
 from riffle_server.catalog.index.shards import ScannedShard
-from riffle_server.delivery.gather import Columns
 from riffle_server.formats.schema import plain_type
 from riffle_server.order.keys import Ints
 from riffle_server.order.window import ROW_BITS, ROW_MASK

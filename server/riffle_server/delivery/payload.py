@@ -10,10 +10,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from riffle_server.delivery.gather import Block, Columns, gather
+from riffle_server.blocks.block import Block, Columns
+from riffle_server.delivery.gather import gather
 from riffle_server.delivery.in_place import LARGE_ROW_BYTES, Extent
+from riffle_server.native import copy_ranges, view
 from riffle_server.order.keys import Ints
-from riffle_server.stages.ranges import copy_ranges, view
 
 Part: TypeAlias = pa.Buffer | bytes | Extent
 Payload = list[Part]

@@ -13,9 +13,10 @@ from typing import Generic, TypeVar, cast
 
 import numpy as np
 
+from riffle_server.blocks.block import Block, Columns
 from riffle_server.blocks.shelf import Claim, Needs
 from riffle_server.delivery.engine import Engine, mean_sample_bytes, window_bytes
-from riffle_server.delivery.gather import Block, Columns, gather
+from riffle_server.delivery.gather import gather
 from riffle_server.delivery.in_place import Extent, announce
 from riffle_server.delivery.payload import Payload, gather_payload, in_place_payload
 from riffle_server.delivery.replicas import ReplicaAssignment

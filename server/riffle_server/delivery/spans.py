@@ -9,10 +9,10 @@ import numpy as np
 
 from riffle import RecipeError
 from riffle_server.order.keys import Ints
+from riffle_server.order.ranges import spread
 from riffle_server.order.samples import Samples
 from riffle_server.order.steps import Mark, OutOfReach
 from riffle_server.run.run_order import RunOrder
-from riffle_server.stages.ranges import spread
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,6 @@ from riffle_server.catalog.catalog import Found
 from riffle_server.catalog.index import records
 from riffle_server.catalog.index.snapshot import Snapshot
 from riffle_server.catalog.weights import Shares, Stated, Weigher
-from riffle_server.delivery.gather import Columns
 from riffle_server.formats.schema import WRITTEN_AS_TEXT, TypeConflict, conform, join_schemas
 from riffle_server.order import constants
 from riffle_server.order.keys import hash_one, key
@@ -93,24 +92,22 @@ class ScannedRecipe:
             return None
         return hash_one(hash_one(key(seed, "pack", self.sources[source].key), pass_number), block)
 
-    def columns(self, single_source: bool) -> list[Columns]:
+    def columns(self, single_source: bool) -> list[pa.Schema]:
         """For each source, the columns of a batch that holds its samples."""
         return self._own_columns if single_source else self._all_columns
 
-    def read(self, source: int, block: int, columns: Columns, packing_key: int | None) -> Iterator[pa.RecordBatch]:
+    def read(self, source: int, block: int, columns: pa.Schema, packing_key: int | None) -> Iterator[pa.RecordBatch]:
         """A block's samples, with those of `columns` that its source has."""
         snapshot, pack = self.snapshots[source], self.recipe.pack
         number = int(snapshot.block_numbers[block])
         if pack is None:
             own = set(snapshot.schema.names)
-            schema = pa.schema(field for field in columns.schema if field.name in own)
+            schema = pa.schema(field for field in columns if field.name in own)
             return (conform(batch, schema) for batch in self._rows(source, block, self.is_mapped(source)))
         # A small source may make thousands of passes, and each packs anew.
         small = len(snapshot.block_samples) == 1 and snapshot.size <= constants.BLOCK_BYTES
         rows = self._small_source_rows(source) if small else self._rows(source, block, False)
-        return Packer(pack, snapshot.reader.eos, columns.schema).pack(
-            rows, snapshot.reader.unfinished(number), packing_key
-        )
+        return Packer(pack, snapshot.reader.eos, columns).pack(rows, snapshot.reader.unfinished(number), packing_key)
 
     def _rows(self, source: int, block: int, mapped: bool) -> Iterator[pa.RecordBatch]:
         snapshot = self.snapshots[source]
@@ -121,26 +118,26 @@ class ScannedRecipe:
             yield pa.RecordBatch.from_arrays(arrays, names)
 
     @cached_property
-    def _all_columns(self) -> list[Columns]:
+    def _all_columns(self) -> list[pa.Schema]:
         return [self._join(list(zip(self.sources, self.snapshots, strict=True)))] * len(self.sources)
 
     @cached_property
-    def _own_columns(self) -> list[Columns]:
+    def _own_columns(self) -> list[pa.Schema]:
         return [self._join([pair]) for pair in zip(self.sources, self.snapshots, strict=True)]
 
-    def _join(self, sources: list[tuple[Source, Snapshot]]) -> Columns:
+    def _join(self, sources: list[tuple[Source, Snapshot]]) -> pa.Schema:
         pack = self.recipe.pack
         try:
             schema = join_schemas((source.name, self._to_join(snapshot)) for source, snapshot in sources)
         except TypeConflict as conflict:
             raise RecipeError(self._rename_advice(conflict)) from None
         if pack is None:
-            return Columns(schema)
+            return schema
         ids = [
             pack.pad,
             *(each for _, snapshot in sources for each in (*snapshot.token_bounds, snapshot.reader.eos or 0)),
         ]
-        return Columns(packed_schema(pack, narrowest_type(min(ids), max(ids)), schema))
+        return packed_schema(pack, narrowest_type(min(ids), max(ids)), schema)
 
     def _to_join(self, snapshot: Snapshot) -> pa.Schema:
         if self.recipe.pack is None:

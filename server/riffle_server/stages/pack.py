@@ -14,10 +14,10 @@ from riffle import DataError
 from riffle._wire.columns import as_array, dtype_of, numbers_of
 from riffle._wire.packed import IGNORED_LABEL, PACKING, SEGMENT_LENGTHS
 from riffle_server.formats.limits import READ_BATCH_BYTES
+from riffle_server.native import address_of, copy_ranges
 from riffle_server.order.keys import Ints
 from riffle_server.recipe.values import Pack
 from riffle_server.stages.pack_layout import Layout, lay_out, packed_lengths, width
-from riffle_server.stages.ranges import copy_ranges
 from riffle_server.stages.rows import TOKENS
 
 Numbers = npt.NDArray[Any]
@@ -74,7 +74,7 @@ class _Column:
 
     def add(self, values: Numbers, lengths: Ints) -> None:
         self.values.append(np.ascontiguousarray(values, self.dtype))
-        self.addresses.append(self.values[-1].ctypes.data + (np.cumsum(lengths) - lengths) * self.dtype.itemsize)
+        self.addresses.append(address_of(self.values[-1]) + (np.cumsum(lengths) - lengths) * self.dtype.itemsize)
 
     def last_values(self, documents: Ints, lengths: Ints, otherwise: int) -> Numbers:
         """The value at the end of the first `lengths` of each document, or `otherwise` where there is none."""
@@ -131,8 +131,8 @@ class Packer:
             eos = self._under_eos(name, column, documents, stored[documents])
             addresses = np.empty_like(sizes)
             addresses[:, 0] = np.concatenate(column.addresses)[documents] + starts * size
-            addresses[:, 1] = eos.ctypes.data + np.arange(len(eos)) * size
-            addresses[:, 2] = padding.ctypes.data
+            addresses[:, 1] = address_of(eos) + np.arange(len(eos)) * size
+            addresses[:, 2] = address_of(padding)
             values = np.frombuffer(copy_ranges(addresses.ravel(), sizes.ravel() * size), column.dtype)
             arrays.append(pa.FixedSizeListArray.from_arrays(as_array(values), width(self._pack)))
         segment_lengths = pa.ListArray.from_arrays(

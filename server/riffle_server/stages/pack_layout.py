@@ -12,8 +12,8 @@ import numpy as np
 
 from riffle_server.order.keys import Ints
 from riffle_server.order.permutation import permutation
+from riffle_server.order.ranges import spread
 from riffle_server.recipe.values import Pack
-from riffle_server.stages.ranges import spread
 
 
 class Layout(NamedTuple):

@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from riffle_server.delivery.gather import Block, Columns, gather
+from riffle_server.blocks.block import Block, Columns
+from riffle_server.delivery.gather import gather
 from riffle_server.delivery.payload import gather_payload
 
 LEAVES = {

@@ -1,6 +1,7 @@
 import numpy as np
 
-from riffle_server.stages.ranges import copy_ranges, spread
+from riffle_server.native import address_of, copy_ranges
+from riffle_server.order.ranges import spread
 
 
 def test_ranges_are_copied_in_any_order_and_may_overlap_or_be_empty():
@@ -11,5 +12,5 @@ def test_ranges_are_copied_in_any_order_and_may_overlap_or_be_empty():
         expected = [at for start, length in zip(starts, lengths, strict=True) for at in range(start, start + length)]
 
         assert spread(starts, lengths).tolist() == expected
-        assert copy_ranges(memory.ctypes.data + starts, lengths).to_pybytes() == memory[expected].tobytes()
-        assert copy_ranges(memory.ctypes.data + starts, 1).to_pybytes() == memory[starts].tobytes()
+        assert copy_ranges(address_of(memory) + starts, lengths).to_pybytes() == memory[expected].tobytes()
+        assert copy_ranges(address_of(memory) + starts, 1).to_pybytes() == memory[starts].tobytes()
