@@ -26,10 +26,10 @@ def soak(*arguments, **env):
 
 @pytest.mark.timeout(900)
 def test_one_fault_of_each_kind_breaks_no_promise():
-    result = soak("--seed", 1, "--faults", len(KINDS))
+    possible = [name for name, kind in KINDS.items() if not (kind.needs_sandbox and sandbox.obstacle())]
+    result = soak("--seed", 1, "--faults", len(possible))
     assert result.returncode == 0, result.stdout + result.stderr
-    for name, kind in KINDS.items():
-        assert f" 1 {name}\n" in result.stdout or (kind.needs_sandbox and sandbox.obstacle())
+    assert [name for name in KINDS if f" 1 {name}\n" in result.stdout] == possible
 
 
 def test_a_seed_fixes_the_schedule_and_a_soak_has_dozens_of_each_kind():
