@@ -55,7 +55,7 @@ def _own_folders(tmp_path_factory):
 def private_server(_own_folders):
     """Keeps the private server alive, so that tests which use the default server do not each start one."""
     lease = Lease()
-    lease.endpoint()
+    lease.address()
     yield
     lease.close()
 

@@ -6,6 +6,7 @@ from riffle._batch.batch import Batch
 from riffle._stream.dataset import Dataset
 from riffle._stream.stream import Stream
 from riffle._transport.server import Server
+from riffle._transport.status import status
 from riffle._wire.errors import AccessDenied, CheckpointError, DataError, RecipeError, RiffleError, Unavailable
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Server",
     "Stream",
     "Unavailable",
+    "status",
 ]
 
 

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from riffle._ray.cluster import join_cluster
 from riffle._ray.replica import Replica
 from riffle._ray.roster import check_name
 from riffle._ray.watcher import NAMESPACE, replica_actors
 from riffle._wire.errors import RecipeError, Unavailable
+from riffle._wire.ray_cluster import join_cluster
 
 __all__ = ["serve", "stop"]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,9 +13,9 @@ with extra("riffle.torch", "torch"):
     import torch.utils.data
 
 from riffle._adapters.iterable import IterableDataset, raising
+from riffle._adapters.misuse import refuse_caller
 from riffle._adapters.workers import Extent, Transform, Workers
 from riffle._batch.tensors import pinned
-from riffle._stream import callers
 from riffle._stream.stream import Stream, begin_loop, cursor_of, go_to
 from riffle._wire.errors import RecipeError, RiffleError
 
@@ -63,7 +64,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         try:
-            callers.check(cursor_of(self.stream).request.evaluation)
+            refuse_caller(sys._getframe(1), cursor_of(self.stream).request.evaluation)
         except RiffleError as error:
             return raising(error)
         return self._loop()

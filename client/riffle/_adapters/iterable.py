@@ -13,8 +13,8 @@ from typing import Any
 import torch
 import torch.utils.data
 
+from riffle._adapters.misuse import refuse_accelerate, refuse_caller
 from riffle._adapters.workers import Transform, worker_stream
-from riffle._stream import callers
 from riffle._stream.stream import Stream, begin_loop, cursor_of, go_to
 from riffle._wire.errors import CheckpointError, RecipeError, RiffleError
 
@@ -51,8 +51,8 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         try:
-            callers.check(cursor_of(self.stream).request.evaluation)
-            callers.check_batching(sys._getframe(1))
+            refuse_accelerate(self)
+            refuse_caller(sys._getframe(1), cursor_of(self.stream).request.evaluation)
             batches = self._loop_in_worker() if _in_worker() else self._loop_in_parent()
         except RiffleError as error:
             return raising(error)
@@ -85,7 +85,7 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
             self._loop_ends_at, self._is_restored = place.epochs_ended + (not state_dict["ended"]), True
 
     def __getstate__(self) -> dict[str, Any]:
-        callers.check(cursor_of(self.stream).request.evaluation)
+        refuse_accelerate(self)  # a spawned worker could not tell
         return self.__dict__
 
     def _loop_in_parent(self) -> Iterator[Any]:

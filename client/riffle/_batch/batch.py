@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from riffle._batch.span import Step, Table
+from riffle._batch.span import Step
 from riffle._wire.checkpoint import at_step, encode
 from riffle._wire.errors import RiffleError
+from riffle._wire.table import SpanTable
 from riffle.v1.checkpoint_pb2 import Checkpoint
 
 
@@ -20,6 +21,10 @@ class Provenance(NamedTuple):
 
     source_names: tuple[str, ...]
     seed_key: int
+
+
+class _NotRebuilt(RiffleError, TypeError):
+    """A TypeError too, on which PyTorch makes a dict instead."""
 
 
 class Batch(Mapping[str, Any]):
@@ -39,10 +44,11 @@ class Batch(Mapping[str, Any]):
         after: tuple[Checkpoint, int, int] | None = None,
         provenance: Provenance | None = None,
     ) -> None:
-        if after is None or provenance is None:  # a TypeError, on which PyTorch makes a dict instead
-            raise TypeError(
+        if after is None or provenance is None:
+            raise _NotRebuilt(
                 "only a stream makes a riffle.Batch, so a framework cannot rebuild one to move it to a device. "
-                "Give the framework `batch.torch()` or `dict(batch)`, as the result of `transform`."
+                "Give the framework `batch.torch()` or `dict(batch)`, as the result of `transform`. "
+                "In place of a bare stream, Lightning needs riffle.lightning.DataModule."
             )
         self._part, self._after, self._provenance = part, after, provenance
         self.step, self.epoch = step, epoch
@@ -150,7 +156,7 @@ def _unpickle(
     provenance: Provenance,
     converted: dict[str, Any],
 ) -> Batch:
-    table, checkpoint = Table.from_part(*rows), Checkpoint.FromString(after)
+    table, checkpoint = SpanTable.from_part(*rows), Checkpoint.FromString(after)
     batch = Batch(
         Step(table, 0, len(table.rows), *counts),
         step,

@@ -9,35 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from riffle._transport.call import Received
-from riffle._wire.columns import PlainColumns, as_array
+from riffle._wire.columns import as_array
 from riffle._wire.errors import RiffleError
-from riffle._wire.packed import PACKING, PackedColumns
-
-
-class Table:
-    """Rows that one or more batches share."""
-
-    __slots__ = ("columns", "rows", "sources")
-
-    def __init__(self, rows: pa.RecordBatch, sources: np.ndarray, memory: pa.Buffer | None = None) -> None:
-        """`memory` is the writable buffer that `rows` was read from, if there is one."""
-        self.rows, self.sources = rows, sources
-        self.columns = PackedColumns(rows) if PACKING in (rows.schema.metadata or {}) else PlainColumns(rows, memory)
-
-    def part(self, start: int, stop: int) -> tuple[bytes, np.ndarray]:
-        """Some rows alone, as `from_part` takes them."""
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, self.rows.schema, options=pa.ipc.IpcWriteOptions(allow_64bit=True)) as writer:
-            writer.write_batch(self.rows.slice(start, stop - start))
-        return sink.getvalue().to_pybytes(), self.sources[start:stop].copy()
-
-    @classmethod
-    def from_part(cls, rows: bytes, sources: np.ndarray) -> Table:
-        return cls(_read(pa.py_buffer(rows)), sources)
+from riffle._wire.table import SpanTable, read_rows
 
 
 class Step(NamedTuple):
-    table: Table
+    table: SpanTable
     start: int  # its rows in the table
     stop: int
     position: int  # of its first sample
@@ -45,19 +23,19 @@ class Step(NamedTuple):
     end: int  # the position after the whole step
 
 
-def tables_of(parts: Sequence[Received]) -> list[Table]:
+def tables_of(parts: Sequence[Received]) -> list[SpanTable]:
     each = [_split(part) for part in parts]
     tables = []
     for number, described in enumerate(parts[0].span.tables):
         sources = np.frombuffer(described.sources, "<u4")
         if len(parts) == 1:
-            tables.append(Table(each[0][number], sources, parts[0].data))
+            tables.append(SpanTable(each[0][number], sources, parts[0].data))
             continue
         places = np.frombuffer(b"".join(part.span.tables[number].places for part in parts), "<u4")
         order = np.argsort(places)
         if not np.array_equal(places[order], np.arange(len(sources))):
             raise RiffleError("the replicas disagree on who sends which sample. Run the same Riffle on all of them.")
-        tables.append(Table(_merge([found[number] for found in each], order), sources))
+        tables.append(SpanTable(_merge([found[number] for found in each], order), sources))
     return tables
 
 
@@ -80,13 +58,9 @@ def steps_of(parts: Sequence[Received]) -> list[Step]:
 def _split(part: Received) -> list[pa.RecordBatch]:
     batches, offset = [], 0
     for table in part.span.tables:
-        batches.append(_read(part.data[offset : offset + table.size]))
+        batches.append(read_rows(part.data[offset : offset + table.size]))
         offset += table.size
     return batches
-
-
-def _read(data: pa.Buffer) -> pa.RecordBatch:
-    return pa.ipc.open_stream(data).read_next_batch()
 
 
 def _merge(batches: list[pa.RecordBatch], order: np.ndarray) -> pa.RecordBatch:

@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 from riffle._local.detached import runtime_folder, start_python
-from riffle._transport.discovery import Endpoint
 from riffle._wire.errors import RecipeError, Unavailable
 
 # Processes share a server only if they would have started the same one.
@@ -23,13 +22,13 @@ class Lease:
 
     def __init__(self) -> None:
         self._socket: socket.socket | None = None
-        self._target = ""
+        self._address = ""
 
-    def endpoint(self) -> Endpoint:
+    def address(self) -> str:
         if not self._is_held():
             self.close()
             self._take(_stem())
-        return Endpoint(self._target, "", "the private server")
+        return self._address
 
     def close(self) -> None:
         if self._socket is not None:
@@ -52,7 +51,7 @@ class Lease:
                 answer = _greeting(lease)
                 if answer.startswith("unix:"):
                     lease.setblocking(False)
-                    self._socket, self._target = lease, answer
+                    self._socket, self._address = lease, answer
                     return
             finally:
                 if self._socket is not lease:

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from riffle._local.detached import runtime_folder, start_python
 from riffle._ray import watcher
-from riffle._ray.cluster import check_installed
 from riffle._wire.errors import RecipeError
+from riffle._wire.ray_cluster import check_installed
 
 log = logging.getLogger("riffle")
 

@@ -11,12 +11,13 @@ from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
-from riffle._batch.span import Table, tables_of
+from riffle._batch.span import tables_of
 from riffle._stream import arguments
 from riffle._transport.connection import Connection, again
 from riffle._transport.server import PRIVATE, Server, server_for
 from riffle._wire.errors import RecipeError, RiffleError
 from riffle._wire.recipe import RecipeArgument, recipe_reference
+from riffle._wire.table import SpanTable
 from riffle.v1 import riffle_pb2 as pb
 
 log = logging.getLogger("riffle")
@@ -127,7 +128,7 @@ class Dataset:
             for values in zip(*(_values(table, name) for name in names), strict=True):
                 yield dict(zip(names, values, strict=True))
 
-    def _fetch(self, indexes: Sequence[int]) -> Table:
+    def _fetch(self, indexes: Sequence[int]) -> SpanTable:
         if not self._finalizer.alive:
             raise RiffleError("the dataset is closed.")
         with self._lock:
@@ -143,7 +144,7 @@ class Dataset:
                 raise
 
 
-def _values(table: Table, name: str) -> Iterable[Any]:
+def _values(table: SpanTable, name: str) -> Iterable[Any]:
     """A sample's value must not depend on whether those that were fetched with it have nulls."""
     column = table.columns.convert(name, 0, len(table.rows))
     if not isinstance(column, np.ma.MaskedArray):

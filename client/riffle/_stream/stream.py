@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from riffle._batch.batch import Batch, Provenance
 from riffle._batch.span import steps_of
-from riffle._stream import arguments, callers, commits
+from riffle._stream import arguments, commits
 from riffle._stream.cursor import OPENED, READING, WAITING, Cursor, Place
 from riffle._stream.source_info import SourceInfo, describe_sources
 from riffle._transport.call import Received
@@ -25,9 +25,9 @@ from riffle.v1.checkpoint_pb2 import Checkpoint
 
 log = logging.getLogger("riffle")
 
-_NOT_INDEXED = (
-    "a stream has no indexes. In place of PyTorch's DataLoader use riffle.torch.DataLoader, and in place of "
-    "transformers.Trainer use riffle.hf.Trainer. For one step, call batch_at; for single samples, use riffle.Dataset."
+_NOT_A_DATASET = (
+    "In place of PyTorch's DataLoader use riffle.torch.DataLoader, and in place of transformers.Trainer use "
+    "riffle.hf.Trainer. For one step, call batch_at; for single samples, use riffle.Dataset."
 )
 
 
@@ -103,13 +103,12 @@ class Stream:
     def __len__(self) -> int:
         """The steps in the whole current epoch."""
         if not self._cursor.epoch_steps:
-            is_for_indexes = callers.module_of(sys._getframe(1)) == "torch.utils.data.sampler"
-            raise TypeError(_NOT_INDEXED if is_for_indexes else "a stream with `epoch: endless` has no length")
+            raise TypeError(f"a stream with `epoch: endless` has no length. {_NOT_A_DATASET}")  # samplers ask for it
         return self._cursor.epoch_steps
 
     def __getitem__(self, index: object) -> NoReturn:
         """PyTorch's DataLoader indexes whatever is not its own IterableDataset."""
-        raise TypeError(_NOT_INDEXED)
+        raise TypeError(f"a stream has no indexes. {_NOT_A_DATASET}")
 
     def __bool__(self) -> bool:
         return True
@@ -119,7 +118,6 @@ class Stream:
         return f"<riffle.Stream {self._cursor.opened.job!r}, {rank}, at step {self.step} in epoch {self.epoch}>"
 
     def __iter__(self) -> Iterator[Batch]:
-        callers.check_bare(sys._getframe(1))
         data = sys.modules.get("torch.utils.data")
         if data is not None and data.get_worker_info() is not None and not self._cursor.request.workers:
             raise RiffleError(

@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 
 from riffle._transport.discovery import Endpoint
 from riffle._transport.server import Server
-from riffle._wire.errors import AccessDenied, RecipeError, RiffleError
+from riffle._wire.errors import AccessDenied, RecipeError, RiffleError, Unavailable
 from riffle._wire.status import CODES
 
 R = TypeVar("R", bound=Message)
@@ -29,6 +29,17 @@ _OPTIONS = [
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+
+# What gRPC says when waiting would not help: an untrusted certificate, one for another name, no TLS, unusable files.
+_TLS_FAULTS = ("CERTIFICATE_VERIFY_FAILED", "Hostname Verification", "WRONG_VERSION_NUMBER", "security handshaker")
+_TLS_HINT = (
+    "A server with TLS needs `ca` (RIFFLE_CA) and an address that its certificate lists, one with --client-ca also "
+    "`cert` and `key`, all as PEM files, and one without TLS none of them"
+)
+
+
+class _HungUp(Unavailable, AccessDenied):
+    """A server that refuses a client's TLS hangs up without a word, as a proxy does whose server is down."""
 
 
 class Lost(Exception):
@@ -59,7 +70,7 @@ def call_once(server: Server, endpoint: Endpoint, method: str, request: Message,
         try:
             return reply.FromString(call(request.SerializeToString(), timeout=seconds, metadata=metadata(server)))
         except grpc.RpcError as error:
-            raise meaning(error, endpoint, server) from None
+            raise meaning(error, endpoint) from None
 
 
 def meaning(error: grpc.RpcError, endpoint: Endpoint, server: Server | None = None) -> RiffleError | Lost:
@@ -72,16 +83,18 @@ def meaning(error: grpc.RpcError, endpoint: Endpoint, server: Server | None = No
         return RiffleError(f"{endpoint.shown} is not a Riffle server, or an older one ({details}). Check the address.")
     if code == grpc.StatusCode.INTERNAL and details.startswith("the server failed"):
         return RiffleError(details)
-    if server and code == grpc.StatusCode.UNAVAILABLE and _may_be_tls(details, server):
-        from riffle._transport.tls import tls_fault
+    cause = details.rpartition("last error: ")[2]
+    if any(sign in cause for sign in _TLS_FAULTS):
+        return AccessDenied(f"TLS with {endpoint.shown} failed ({cause}). {_TLS_HINT}.")
+    hung_up = "failed to connect" in details and any(
+        sign in cause for sign in ("Socket closed", "reset", "Broken pipe")
+    )
+    return Lost(f"{cause}. {_TLS_HINT}" if hung_up else cause)
 
-        if fault := tls_fault(server, endpoint):
-            return AccessDenied(fault)
-    return Lost(details.rpartition("last error: ")[2])
 
-
-def _may_be_tls(details: str, server: Server) -> bool:
-    return (server._uses_tls or "failed to connect" in details) and "refused" not in details
+def no_answer(message: str) -> Unavailable:
+    """The error for giving up on a server. `message` quotes the last Lost."""
+    return (_HungUp if _TLS_HINT in message else Unavailable)(message)
 
 
 def _is_on_this_machine(endpoint: Endpoint) -> bool:

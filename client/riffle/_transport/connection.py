@@ -20,10 +20,10 @@ from riffle._transport.channel import Lost
 from riffle._transport.discovery import Endpoint, may_be_several
 from riffle._transport.fork import wait_for_grpc
 from riffle._transport.patience import Patience
-from riffle._transport.progress import ScanBar
-from riffle._transport.roster import Roster
+from riffle._transport.replicas import Replicas
 from riffle._transport.server import PRIVATE, Server
 from riffle._wire.errors import RiffleError, Unavailable
+from riffle._wire.progress import ScanBar
 from riffle.v1 import riffle_pb2 as pb
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class Connection:
         self._lease = Lease() if server.address == PRIVATE else None
         self._several = self._lease is None and may_be_several(server.address)
         self._has_answered = has_answered
-        self._roster = Roster(server.address)
+        self._replicas = Replicas(server.address)
         self._losses: Patience | None = None  # since the last span
         self._probes: dict[Endpoint, Call] = {}
         self._looked_at = time.monotonic()
@@ -52,7 +52,7 @@ class Connection:
     def twin(self) -> Connection:
         """Another connection, which does not wait for the replicas that this one has given up on."""
         twin = Connection(self.server, self._has_answered)
-        twin._roster, twin._refused = self._roster.copy(), self._refused
+        twin._replicas, twin._refused = self._replicas.copy(), self._refused
         return twin
 
     def open(self, request: pb.Open, everywhere: bool = True) -> pb.Opened:
@@ -110,7 +110,7 @@ class Connection:
 
     def endpoints(self) -> list[Endpoint]:
         """The likeliest to answer come first."""
-        found = [self._lease.endpoint()] if self._lease else self._roster.look_up()
+        found = [Endpoint(self._lease.address(), "", "the private server")] if self._lease else self._replicas.look_up()
         if not found:
             raise Lost("its name has no address")
         return found
@@ -121,11 +121,11 @@ class Connection:
             return False
         self._looked_at = time.monotonic()
         if ready := [endpoint for endpoint in list(self._probes) if self._probe_is_ready(endpoint)]:
-            self._roster.trusted.update(ready)
+            self._replicas.trusted.update(ready)
             return True
-        for endpoint in self._roster.rested() - {call.endpoint for call in self.calls} - self._probes.keys():
+        for endpoint in self._replicas.rested() - {call.endpoint for call in self.calls} - self._probes.keys():
             self._probes[endpoint] = Call(self.server, endpoint, request())
-        self._roster.look_up_meanwhile()
+        self._replicas.look_up_meanwhile()
         return False
 
     def hang_up(self, politely: bool = False) -> None:
@@ -145,7 +145,7 @@ class Connection:
     def _lose(self, endpoint: Endpoint, fault: Lost | Unavailable, stalled_seconds: float) -> None:
         others_remain = len(self.calls) > 1
         self._drop_calls()
-        self._roster.distrust(endpoint, stalled_seconds)
+        self._replicas.distrust(endpoint, stalled_seconds)
         losses, self._losses = self._losses, None  # after an error, the next loop starts with full patience
         if not others_remain and isinstance(fault, Unavailable):
             raise fault
@@ -162,15 +162,15 @@ class Connection:
             try:
                 return self._open_at(endpoint, request)
             except Lost as fault:
-                self._roster.distrust(endpoint)
+                self._replicas.distrust(endpoint)
                 lost.append(f"{endpoint.shown}: {fault}")
             except RiffleError as refusal:
                 if not request.identity and not isinstance(refusal, Unavailable):
                     raise
                 refusals[endpoint] = refusal  # it may be this replica that is full, or has other data
         # A move may well be wrong in itself. Going on never is, so that waits for the replicas that are away.
-        for endpoint, error in sorted(refusals.items(), key=lambda item: item[0] not in self._roster.trusted):
-            if not lost or (request.WhichOneof("move") and endpoint in self._roster.trusted):
+        for endpoint, error in sorted(refusals.items(), key=lambda item: item[0] not in self._replicas.trusted):
+            if not lost or (request.WhichOneof("move") and endpoint in self._replicas.trusted):
                 raise error
         raise Lost("; ".join([*lost[:4], *(f"{each.shown}: {error}" for each, error in refusals.items())][:5]))
 
@@ -182,13 +182,13 @@ class Connection:
         except BaseException:
             call.close()
             raise
-        self._roster.trusted.add(endpoint)
+        self._replicas.trusted.add(endpoint)
         return call
 
     def _open_at_others(self, calls: list[Call], request: pb.Open) -> None:
         """Adds to `calls`, so that the caller can close them all if this fails."""
         first = calls[0].endpoint
-        others = [each for each in self._roster.seen if each != first and each in self._roster.trusted]
+        others = [each for each in self._replicas.seen if each != first and each in self._replicas.trusted]
         calls.extend(Call(self.server, endpoint, request) for endpoint in others)
         replicas = {calls[0].wait_until_open().replica}
         for call in calls[1:]:
@@ -204,7 +204,7 @@ class Connection:
                     difference = f"replica {call.endpoint.shown} differs from {first.shown}: {refusal}"
                     raise type(refusal)(difference) from None
                 self._note_refusal(call.endpoint, refusal)
-            self._roster.distrust(call.endpoint)
+            self._replicas.distrust(call.endpoint)
             call.close()
             calls.remove(call)
 
@@ -214,10 +214,10 @@ class Connection:
         try:
             return probe.is_open() and probe.wait_until_open().replica not in in_use
         except (Lost, Unavailable):
-            self._roster.distrust(endpoint)
+            self._replicas.distrust(endpoint)
         except RiffleError as refusal:
             self._note_refusal(endpoint, refusal)
-            self._roster.distrust(endpoint, _LOOK_AROUND_SECONDS)  # each probe costs it a listing
+            self._replicas.distrust(endpoint, _LOOK_AROUND_SECONDS)  # each probe costs it a listing
         self._probes.pop(endpoint).close()
         return False
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import socket
 from typing import NamedTuple
 
+from riffle._wire import DEFAULT_PORT
 from riffle._wire.errors import RecipeError
-
-DEFAULT_PORT = 7470
 
 
 class Endpoint(NamedTuple):

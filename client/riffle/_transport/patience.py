@@ -6,9 +6,8 @@ import random
 import time
 
 from riffle._transport.call import SILENCE_SECONDS
-from riffle._transport.channel import Lost
+from riffle._transport.channel import Lost, no_answer
 from riffle._transport.server import PRIVATE, Server
-from riffle._wire.errors import Unavailable
 
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.02, 2.0
 _random = random.SystemRandom()  # the user's generator must not move, and forked workers must not retry in step
@@ -26,7 +25,7 @@ class Patience:
         """Returns when it is time for the next attempt, or raises Unavailable."""
         self._spent += min(time.monotonic() - self._attempt_began, SILENCE_SECONDS)
         if self._spent >= self._seconds:
-            raise Unavailable(self._explain(fault)) from None
+            raise no_answer(self._explain(fault)) from None
         wait = min(_SHORTEST_WAIT + self._spent / 4, _LONGEST_WAIT) * _random.uniform(0.5, 1.0)
         wait = min(wait, self._seconds - self._spent)
         time.sleep(wait)
@@ -38,6 +37,6 @@ class Patience:
         if self._address == PRIVATE:
             return f"no answer from the private server {failure}. If memory is short, lower RIFFLE_MEMORY."
         return (
-            f"no answer from the Riffle server at {self._address} {failure}. Check that `riffle serve` runs there, "
-            "and whether it needs TLS. To wait longer, raise `patience`."
+            f"no answer from the Riffle server at {self._address} {failure}. Check that `riffle serve` runs there. "
+            "To wait longer, raise `patience`."
         )

@@ -10,7 +10,7 @@ from typing import Any
 import click
 import pyarrow as pa
 
-from riffle._batch.span import Table as ReceivedTable
+from riffle._wire.table import SpanTable
 from riffle_server.cli.options import with_resources
 from riffle_server.cli.output import json_line, print_lines
 from riffle_server.cli.plain import for_json, plain_rows
@@ -72,7 +72,7 @@ def _as_received(span: Span, tables: list[Table]) -> tuple[pa.RecordBatch, bool]
     payload = PayloadReader(table.payload or ())
     data = bytearray(payload.left)
     payload.read_into(memoryview(data))
-    received = ReceivedTable.from_part(bytes(data), table.sources)
+    received = SpanTable.from_part(bytes(data), table.sources)
     return received.columns.arrow(0, len(table.sources)), span.ends_epoch
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import click
 
-from riffle._transport.progress import ScanBar
+from riffle._wire.progress import ScanBar
 from riffle.v1 import riffle_pb2 as pb
 from riffle_server.catalog.catalog import Catalog, Found, Pin
 from riffle_server.catalog.runners.tasks import Progress

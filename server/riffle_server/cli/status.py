@@ -10,11 +10,8 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from riffle import RecipeError, Server, Unavailable
-from riffle._transport.channel import Lost, call_once
-from riffle._transport.discovery import DEFAULT_PORT, endpoints
-from riffle._transport.server import PRIVATE
-from riffle.v1 import riffle_pb2 as pb
+import riffle
+from riffle._wire import DEFAULT_PORT
 from riffle_server.cli.output import table
 from riffle_server.service.monitoring.logs import printable
 from riffle_server.service.monitoring.report import (
@@ -27,7 +24,7 @@ from riffle_server.service.monitoring.report import (
     worst_ranks,
 )
 
-_DEADLINE_SECONDS, _WATCH_SECONDS = 15.0, 2.0
+_WATCH_SECONDS = 2.0
 _MOST_ROWS = 16
 
 
@@ -54,13 +51,11 @@ _MOST_ROWS = 16
 @click.option("--key", envvar="RIFFLE_KEY", metavar="FILE", help="The key of that certificate.")
 def status(address: str, as_json: bool, watch: bool, stored: int | None, **identity: str | None) -> None:
     """Show a server's jobs, consumers, rates and cache."""
-    if address == PRIVATE:
-        raise RecipeError("status is for a server that `riffle serve` started. Give its address with --server.")
-    server = Server(address, patience=None, **identity)
-    request = pb.StatusRequest(stored_jobs=(100 if as_json else 10) if stored is None else stored)
+    server = riffle.Server(address, patience=None, **identity)
+    stored_jobs = (100 if as_json else 10) if stored is None else stored
 
     def describe() -> str:
-        report = report_of(_ask(server, request))
+        report = report_of(riffle.status(server, stored_jobs=stored_jobs))
         return json.dumps(report) if as_json else "\n".join(map(printable, _lines(report)))
 
     if not watch:
@@ -69,25 +64,12 @@ def status(address: str, as_json: bool, watch: bool, stored: int | None, **ident
         while True:
             try:
                 text, failed = describe(), False
-            except Unavailable as error:  # a restart is worth watching
+            except riffle.Unavailable as error:  # a restart is worth watching
                 text, failed = printable(str(error)), True
             if sys.stdout.isatty() and not as_json:
                 click.clear()
             click.echo(text, err=failed)
             time.sleep(_WATCH_SECONDS)
-
-
-def _ask(server: Server, request: pb.StatusRequest) -> pb.StatusReply:
-    fault = "its name has no address"
-    for endpoint in endpoints(server.address):
-        try:
-            return call_once(server, endpoint, "Status", request, pb.StatusReply, _DEADLINE_SECONDS)
-        except Lost as error:
-            fault = str(error)
-    raise Unavailable(
-        f"no answer from the Riffle server at {server.address} ({fault}). Check that `riffle serve` runs there, or "
-        "name another with --server."
-    )
 
 
 def _lines(report: Report) -> Iterator[str]:

@@ -19,7 +19,7 @@ import pytest
 import riffle
 from riffle._transport import connection as _connection
 from riffle._transport import patience as _patience
-from riffle._transport import roster as _roster
+from riffle._transport import replicas as _replicas
 from riffle._transport.call import Call
 from riffle._transport.channel import Lost
 from riffle.v1 import riffle_pb2 as pb
@@ -194,7 +194,7 @@ def test_a_server_that_opens_streams_but_feeds_none_is_given_up(server, barren, 
 
 def test_a_replica_that_stalls_streams_rests_before_it_is_tried_again(server, barren, expected, monkeypatch):
     monkeypatch.setattr(_connection, "_LOOK_AROUND_SECONDS", 0)
-    monkeypatch.setattr(_roster, "time", clock := Clock())
+    monkeypatch.setattr(_replicas, "time", clock := Clock())
     barren.stall_seconds = 1
     with riffle.Stream("mix", 3, server=f"{server.address},{barren.address}") as stream:
         batches = take(stream, 100)

@@ -203,7 +203,7 @@ def test_a_replica_that_dies_is_left_and_when_it_joins_again_it_gets_work(five, 
 def test_a_replica_that_hangs_is_left_and_batch_at_does_not_wait_for_it(five, hasty, monkeypatch):
     opened = []
     monkeypatch.setattr(_call, "SILENCE_SECONDS", 3)
-    monkeypatch.setattr("riffle._transport.roster._REST_PER_STALL", 0)
+    monkeypatch.setattr("riffle._transport.replicas._REST_PER_STALL", 0)
     with Paired(joined(five[:2]), five[4]) as paired:
         paired.go_on(5)
         five[0].process.send_signal(signal.SIGSTOP)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from riffle import RecipeError, RiffleError, Unavailable
-from riffle._ray.cluster import join_cluster
+from riffle._wire.ray_cluster import join_cluster
 from riffle_server.catalog.index.pieces import PieceReader
 from riffle_server.catalog.runners.tasks import Progress, Task, ThreadRunner
 from riffle_server.storage.cache.cache import Cache

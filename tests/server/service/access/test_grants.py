@@ -85,13 +85,10 @@ def test_a_secret_opens_the_recipes_that_it_names(guarded, recipe):
         ({"secret": None}, "needs a secret"),
         ({"secret": VISION[:-1]}, "does not know this secret"),
         ({"secret": "sécret"}, "printable ASCII"),
-        ({"ca": "other-ca"}, "is not trusted"),
-        ({"address": "localhost"}, "is not trusted.*localhost"),
-        ({"cert": None, "key": None}, "needs a client certificate"),
-        ({"cert": "stranger.crt", "key": "stranger.key"}, "refused the TLS certificate"),
-        ({"ca": None, "cert": None, "key": None}, "needs TLS"),
-        ({"ca": "junk"}, "must be PEM"),
-        ({"key": "stranger.key"}, "must be PEM"),
+        ({"ca": "other-ca"}, "CERTIFICATE_VERIFY_FAILED.*`ca`"),
+        ({"address": "localhost"}, "localhost.*Hostname Verification.*an address that its certificate lists"),
+        ({"ca": "junk"}, "as PEM files"),
+        ({"key": "stranger.key"}, "as PEM files"),
         ({"ca": "missing"}, "cannot read"),
     ],
     ids=str,
@@ -106,8 +103,19 @@ def test_a_client_that_cannot_prove_itself_is_refused_on_every_call(guarded, pem
             call()
 
 
+@pytest.mark.parametrize("change", [{}, {"cert": "stranger.crt", "key": "stranger.key"}, {"ca": None}], ids=str)
+def test_a_server_that_hangs_up_on_a_missing_or_foreign_certificate_is_a_refusal_in_the_end(guarded, pem, change):
+    files = {"cert": None, "key": None} | {name: value and pem / value for name, value in change.items()}
+    server = replace(guarded.client, patience=0.2, **files)
+    for call in [lambda: riffle.status(server), lambda: riffle.Stream("vision/mix", 2, server=server)]:
+        with pytest.raises(riffle.AccessDenied, match=r"needs `ca`.*--client-ca also `cert` and `key`") as refusal:
+            call()
+        assert isinstance(refusal.value, riffle.Unavailable)
+    assert riffle.status(guarded.client).server.version
+
+
 def test_tls_against_a_server_without_it_is_refused(common, pem):
-    with pytest.raises(riffle.AccessDenied, match="does not speak TLS"):
+    with pytest.raises(riffle.AccessDenied, match=r"WRONG_VERSION_NUMBER.*one without TLS none of them"):
         status(riffle.Server(common.address, ca=pem / "ca"))
 
 

@@ -11,7 +11,7 @@ _REST_PER_STALL = 8  # so a replica that opens streams but cannot feed them wast
 _LONGEST_REST = 600.0
 
 
-class Roster:
+class Replicas:
     """All replicas that the first look finds are trusted. One that fails or comes later must first answer a probe."""
 
     def __init__(self, address: str) -> None:
@@ -21,8 +21,8 @@ class Roster:
         self._rests_until: dict[Endpoint, float] = {}
         self._looking: threading.Thread | None = None
 
-    def copy(self) -> Roster:
-        other = Roster(self._address)
+    def copy(self) -> Replicas:
+        other = Replicas(self._address)
         other.seen, other.trusted, other._rests_until = self.seen, set(self.trusted), dict(self._rests_until)
         return other
 
