@@ -15,7 +15,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from riffle import RecipeError
+from riffle import DataError, RecipeError
 from riffle._wire.columns import VALUES_PER_ROW as VALUES_PER_ROW
 from riffle._wire.columns import VARIES as VARIES
 from riffle_server.storage.files import File
@@ -31,6 +31,17 @@ class Piece(NamedTuple):
     tokens: int = 0  # token formats only
     skip: int = 0  # token formats only: tokens of the first row that earlier pieces hold
     unfinished: int = 0  # token formats only: 1 if the last row goes on in the next piece
+
+
+class Ambiguous(DataError):
+    """The file is sound, and an option has to say how to read it. So `on_error: skip` does not leave it out."""
+
+
+class ScanWarning(NamedTuple):
+    """Says what was assumed, left out or retyped. Equal ones are logged once for a source, with the shards' names."""
+
+    text: str  # whole sentences with no path in them, which name the option that ends the warning
+    column: str = ""  # if it concerns only those who use this column
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +60,7 @@ class Scan:
     digest: bytes = b""  # of what the scan read, such as a footer
     digest_covers_all: bool = False  # every byte of the file went into `digest`
     mappable: bool = False  # `read` gives views of `File.read`, so a mapped file costs no memory
+    warnings: tuple[ScanWarning, ...] = ()
 
     @classmethod
     def of(
@@ -60,9 +72,10 @@ class Scan:
         *,
         digest_covers_all: bool = False,
         mappable: bool = False,
+        warnings: Iterable[ScanWarning] = (),
     ) -> Scan:
         table = np.array([piece for piece in pieces if piece.rows], np.int64).reshape(-1, len(Piece._fields))
-        return cls(schema, table, details or {}, digest, digest_covers_all, mappable)
+        return cls(schema, table, details or {}, digest, digest_covers_all, mappable, tuple(warnings))
 
     def piece(self, index: int) -> Piece:
         return Piece(*self.pieces[index].tolist())

@@ -1,17 +1,23 @@
-"""Notes where the shards of one source disagree. Joining them would hide it behind nulls and lists of any length."""
+"""The warnings about a source's shards: what their scans said, and where they disagree.
+
+Joining the shards would hide a disagreement behind nulls and lists of any length.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import pyarrow as pa
 
 from riffle_server.catalog.index.shards import ScannedShard
 from riffle_server.formats.casting import tensor_shape
 from riffle_server.recipe.values import Source
+from riffle_server.stages.rows import columns_used
 
 _ARRAY_FORMATS = ("hdf5", "npy", "npz")  # in tables and JSON, columns ordinarily come and go
+_MOST_WARNINGS = 20  # of a source's scans, which may each say something else
 
 Shape = tuple[int, ...]
 
@@ -19,9 +25,9 @@ Shape = tuple[int, ...]
 def disagreements(source: Source, scanned: Sequence[ScannedShard]) -> Iterator[str]:
     shards = [shard for shard in scanned if shard.rows]
     of_arrays = all(shard.listed.format.name in _ARRAY_FORMATS for shard in shards)
-    kept = {old for _, old in source.columns or ()}
+    yield from islice(_scan_warnings(source, scanned), _MOST_WARNINGS)
     for column, by_shape in _holders(shards).items():
-        if kept and column not in kept and not (source.templates or source.where):
+        if not _may_use(source, column):
             continue
         start = f'Source "{source.name}": column `{column}`'
         holders = [name for names in by_shape.values() for name in names]
@@ -32,6 +38,21 @@ def disagreements(source: Source, scanned: Sequence[ScannedShard]) -> Iterator[s
             )
         if len(fixed := [f"{list(shape)} in {names[0]}" for shape, names in by_shape.items() if shape]) > 1:
             yield f"{start} has rows of shape {fixed[0]}, but {fixed[1]}, so batches hold it as lists of any length."
+
+
+def _scan_warnings(source: Source, shards: Sequence[ScannedShard]) -> Iterator[str]:
+    names: dict[str, list[str]] = defaultdict(list)
+    for shard in shards:
+        for text, column in shard.scan.warnings:
+            if not column or _may_use(source, column):
+                names[text].append(shard.listed.name)
+    for text, (first, *others) in names.items():
+        yield f'Source "{source.name}", {first}{f" and {len(others):,} more" if others else ""}: {text}'
+
+
+def _may_use(source: Source, column: str) -> bool:
+    used = columns_used(source)
+    return used is None or any(name == column or name.startswith(f"{column}.") for name in used)
 
 
 def _holders(shards: Sequence[ScannedShard]) -> dict[str, dict[Shape, list[str]]]:

@@ -14,13 +14,15 @@ import pyarrow as pa
 from riffle import DataError, RiffleError
 from riffle_server.catalog.index import records
 from riffle_server.catalog.listing.listing import ListedShard
-from riffle_server.formats.base import Format, Piece, Scan, Shard, TokenFormat
+from riffle_server.formats.base import Ambiguous, Format, Piece, Scan, ScanWarning, Shard, TokenFormat
 from riffle_server.formats.registry import find_format
 from riffle_server.order.constants import DIGEST_SAMPLE_BYTES, DIGEST_WHOLE_BYTES
 from riffle_server.order.keys import Ints
 from riffle_server.storage.access import Storage, remote_protocol
 from riffle_server.storage.cache.cache import Cache
 from riffle_server.storage.files import File, FileChanged, FileInfo
+
+_RECORD_VERSION = 2  # raise it when the cached scans of all formats no longer hold
 
 
 @dataclass(frozen=True)
@@ -71,19 +73,22 @@ class ScanTask:
             return None
         header, (schema, pieces) = records.decode(record)
         table = np.frombuffer(pieces, "<i8").reshape(-1, len(Piece._fields))
-        scan = Scan(_read_schema(schema), table, header["details"], mappable=header["mappable"])
+        warnings = tuple(ScanWarning(*each) for each in header["warnings"])
+        scan = Scan(_read_schema(schema), table, header["details"], mappable=header["mappable"], warnings=warnings)
         return ScannedShard(self.listed, scan, header["digest"], header["thorough"], self.for_packing)
 
     def run(self, cache: Cache) -> ScannedShard:
         try:
             shard = self.scan()
         except DataError as error:
-            if not (self.skip_damaged and is_damage(error)):
+            was_skipped = self.listed.format.as_released and isinstance(error, Ambiguous)
+            if not (self.skip_damaged and (is_damage(error) or was_skipped)):
                 raise
             return ScannedShard(self.listed, Scan.of(pa.schema([]), []), "damaged", True, self.for_packing, str(error))
         header = {
             "details": shard.scan.details,
             "mappable": shard.scan.mappable,
+            "warnings": shard.scan.warnings,
             "digest": shard.digest,
             "thorough": shard.digest_is_thorough,
         }
@@ -114,7 +119,7 @@ class ScanTask:
 
 def is_damage(error: DataError) -> bool:
     """Whether `on_error: skip` may leave the shard out. One that is being written to may be sound."""
-    return not isinstance(error, FileChanged)
+    return not isinstance(error, FileChanged | Ambiguous)
 
 
 def unreadable(file: File, reader: Format, error: Exception) -> DataError:
@@ -165,7 +170,8 @@ def _cache_key(listed: ListedShard, for_packing: bool) -> str:
     reader = find_format(listed.format)
     files = [(info.path, info.size, info.version) for info in (listed.file, *listed.companions.values())]
     for_packing = for_packing and isinstance(reader, TokenFormat)
-    return records.cache_key(files, reader.name, reader.version, reader.options, reader.as_released, for_packing)
+    reading = reader.name, reader.version, reader.options, reader.as_released, for_packing
+    return records.cache_key(_RECORD_VERSION, files, *reading)
 
 
 @lru_cache(256)  # thousands of shards then share one object
