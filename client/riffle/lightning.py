@@ -6,11 +6,14 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from riffle._adapters.extras import check_version as _check_version
 from riffle._adapters.extras import extra
 
 with extra("riffle.lightning", "lightning"):
     import torch
-    from lightning.pytorch import LightningDataModule
+
+    _check_version("riffle.lightning", "lightning")
+    from lightning.pytorch import Callback, LightningDataModule
 
 from riffle._adapters.continuous import ContinuousLoader
 from riffle._adapters.workers import Transform
@@ -66,6 +69,9 @@ class DataModule(LightningDataModule):
             self._training = _TrainingLoader(self._loader(options), self.trainer)
             if state:
                 self._training.resume(state)
+            if self.trainer is not None:
+                others = [each for each in self.trainer.callbacks if not isinstance(each, _AfterRestoring)]
+                self.trainer.callbacks = [_AfterRestoring(self), *others]
         return self._training
 
     def val_dataloader(self) -> Any:
@@ -85,8 +91,13 @@ class DataModule(LightningDataModule):
         return (self._loaded or self._left_at) if self._training is None else self._training.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._close_training()  # that of a `fit` that raised
         self._loaded = state_dict
+        if self._training is not None and self._training._trainer is self.trainer:
+            # Lightning holds the loader already: sharded strategies restore after `configure_optimizers`, which may
+            # have asked for the length of an epoch. It will not measure that again.
+            self._training.loader.load_state_dict(state_dict)
+        else:
+            self._close_training()  # that of a `fit` that raised
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")
@@ -107,20 +118,34 @@ class DataModule(LightningDataModule):
         trainer = self.trainer
         if self._loaded or trainer is None or not trainer.global_step:
             return self._loaded
-        if trainer.ckpt_path is None:
-            return self._left_at and self._left_at | {"unlearnt": 0}
-        if self._stream_options.get("resume") is None:
+        return self._left_at if trainer.ckpt_path is None else {}
+
+    def _after_restoring(self, trainer: Any) -> None:
+        if self._training is None:
+            return
+        if self._loaded:
+            self._training.take_back_unlearnt(self._loaded)
+        elif trainer.ckpt_path is not None and trainer.global_step and self._stream_options.get("resume") is None:
             raise CheckpointError(
                 f"{trainer.ckpt_path} was not saved with a data module called {type(self).__qualname__}, so it does "
                 "not say which samples were used. To go on from a place of your choice, pass `resume`."
             )
-        return {}
 
     def _loader(self, options: dict[str, Any]) -> DataLoader:
         if self.trainer is not None:
             ranks = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
             options = options | {"rank": ranks["rank"], "world_size": ranks["num_replicas"]}
         return DataLoader(Stream(**options), self._transform, **self._loader_options)
+
+
+class _AfterRestoring(Callback):
+    """A data module has no hook that comes after the Trainer has restored its counts of steps and batches."""
+
+    def __init__(self, data: DataModule) -> None:
+        self._data = data
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._data._after_restoring(trainer)
 
 
 class _TrainingLoader(ContinuousLoader):
@@ -148,9 +173,9 @@ class _TrainingLoader(ContinuousLoader):
                 return state | {"unlearnt": batches.processed - first}
         return super().state()
 
-    def resume(self, state: Mapping[str, Any]) -> None:
-        super().resume(state)
-        if state.get("unlearnt") and self._trainer is not None and self._trainer.global_step == state["global_step"]:
+    def take_back_unlearnt(self, state: Mapping[str, Any]) -> None:
+        """Lightning had counted batches whose gradients the checkpoint lost. They come again."""
+        if state.get("unlearnt") and self._trainer.global_step == state["global_step"]:
             self._progress.increment_by(-state["unlearnt"])
 
     # Lightning warns of a loader that lacks these two. But it would not call the second for a checkpoint made between

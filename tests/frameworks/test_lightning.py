@@ -104,6 +104,38 @@ def test_a_checkpoint_from_any_hook_resumes_to_the_same_weights(rows, tmp_path, 
         assert resumed.weight == whole.weight, saved.name
 
 
+class Measures(Recorder):
+    def configure_optimizers(self):
+        self.steps = self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
+class RestoresLate(lightning.pytorch.strategies.SingleDeviceStrategy):
+    """As FSDP, DeepSpeed and ModelParallel do, which need GPUs."""
+
+    restore_checkpoint_after_setup = True
+
+
+@pytest.mark.parametrize("strategy", [lightning.pytorch.strategies.SingleDeviceStrategy, RestoresLate])
+def test_a_model_that_measures_the_run_before_it_is_restored_resumes_exactly(rows, tmp_path, strategy):
+    def run(resume=None, **settings):
+        settings |= {"max_epochs": 2, "accumulate_grad_batches": 3, "strategy": strategy(), "limit_val_batches": 0}
+        return fit(DataModule(recipe, 10), resume, Measures(), **settings)
+
+    recipe, saver = rows(47), SavesEverywhere(tmp_path)
+    whole = run(callbacks=[saver])
+    for saved in saver.saved:
+        resumed = run(saved)
+        assert resumed.seen == whole.seen[10 - len(resumed.seen) :], saved.name
+        assert (resumed.weight, resumed.steps) == (whole.weight, 4), saved.name
+
+    trainer = trainer_with(max_epochs=1)
+    trainer.fit(Recorder(), torch.utils.data.DataLoader([{"id": 1}]))
+    trainer.save_checkpoint(tmp_path / "other.ckpt")
+    with pytest.raises(riffle.CheckpointError, match="which samples were used"):
+        run(tmp_path / "other.ckpt")
+
+
 def test_a_checkpoint_made_on_an_exception_repeats_the_step_that_failed(rows, tmp_path):
     recipe, settings = with_validation(rows, 80), {"max_epochs": 1, "accumulate_grad_batches": 2}
     saving = {
