@@ -13,20 +13,29 @@ from torch import nn
 import riffle
 import riffle.torch
 
-STEPS, GLOBAL_BATCH, VOCABULARY, LENGTH, WIDTH = 20, 8, 256, 32, 32
+STEPS, GLOBAL_BATCH, VOCABULARY, LENGTH, WIDTH, HEADS = 20, 8, 256, 32, 32, 2
+END = 0  # the token that closes each document
 
 
 class GPT(nn.Module):
     def __init__(self):
         super().__init__()
         self.tokens, self.positions = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(LENGTH, WIDTH)
-        self.block = nn.TransformerEncoderLayer(WIDTH, 2, 4 * WIDTH, dropout=0.0, batch_first=True, norm_first=True)
+        self.block = nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, dropout=0.0, batch_first=True, norm_first=True)
         self.head = nn.Linear(WIDTH, VOCABULARY)
 
-    def forward(self, input_ids, position_ids):
+    def forward(self, input_ids, position_ids, segment_ids):
         hidden = self.tokens(input_ids) + self.positions(position_ids)
-        mask = nn.Transformer.generate_square_subsequent_mask(LENGTH)
-        return self.head(self.block(hidden, mask, is_causal=True))
+        # A sequence holds several documents. A token sees only its own, up to itself.
+        visible = (segment_ids[:, :, None] == segment_ids[:, None, :]).tril()
+        return self.head(self.block(hidden, ~visible.repeat_interleave(HEADS, dim=0)))
+
+
+def loss_of(model, batch):
+    logits = model(batch["input_ids"], batch["position_ids"], batch["segment_ids"])
+    # Under `shift: true` the labels are the next tokens. After a document's end comes the next one's start: no target.
+    counted = batch["loss_mask"] & (batch["input_ids"] != END)
+    return nn.functional.cross_entropy(logits[counted], batch["labels"][counted])
 
 
 def train(folder):
@@ -44,8 +53,7 @@ def train(folder):
     batches = iter(loader)
     while stream.step < STEPS:
         batch = next(batches)
-        logits = model(batch["input_ids"], batch["position_ids"])
-        loss = nn.functional.cross_entropy(logits.transpose(1, 2), batch["labels"])
+        loss = loss_of(model, batch)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -1,11 +1,14 @@
 import json
 import re
+import runpy
 import shutil
 import textwrap
 
 import pytest
+import torch
 
-from tests.frameworks.processes import ROOT, run_python
+import riffle
+from tests.frameworks.processes import ROOT, on_ranks, run_python
 
 EXAMPLES = ROOT / "examples" / "training"
 # The step at which each is killed, the last that it has saved by then, and whether it can resume on one rank.
@@ -62,6 +65,28 @@ def test_a_killed_run_resumes_with_the_same_samples_and_weights(folder, example,
     assert steps_of(folder, "resumed") == unbroken[saved_at:]
     if resumes_alone:
         assert global_batches(steps_of(folder, "alone")) == global_batches(unbroken[saved_at:])
+
+
+def test_the_gpt_has_the_loss_of_its_documents_one_by_one(folder, private_server):
+    example = runpy.run_path(folder / "pretrain_gpt.py")
+    model, losses = example["GPT"](), []
+    with riffle.Stream(folder / "tokens.yaml", 8) as stream:
+        batch = next(iter(stream)).torch()
+    for tokens, labels, segments in zip(batch["input_ids"], batch["labels"], batch["segment_ids"], strict=True):
+        for segment in range(1, segments.max() + 1):
+            own = tokens[segments == segment][None]
+            logits = model(own, torch.arange(own.shape[1])[None], torch.ones_like(own))[0].log_softmax(-1)
+            targets = [*own[0, 1:], *labels[segments == segment][-1:][own[0, -1:] != 0]]  # 0 closes a document
+            losses += [-logits[index, target] for index, target in enumerate(targets)]
+    assert batch["segment_ids"].max() > 1
+    assert example["loss_of"](model, batch).item() == pytest.approx(torch.stack(losses).mean().item(), rel=1e-6)
+
+
+def test_the_llama_learns_from_the_packed_stream(folder, monkeypatch, private_server):
+    monkeypatch.chdir(folder)
+    assert on_ranks(1, runpy.run_path("pretrain_llama.py")["main"], folder / "run") == 0
+    history = json.loads((folder / "run" / "checkpoint-20" / "trainer_state.json").read_text())["log_history"]
+    assert history[-1]["loss"] < history[0]["loss"] - 0.1
 
 
 def test_the_numpy_loop_learns_without_torch_and_has_nothing_left_to_do_when_run_again(folder):

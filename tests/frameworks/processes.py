@@ -1,6 +1,7 @@
 """Runs a function on several ranks. They are forked, so that a framework is imported once for all runs."""
 
 import contextlib
+import logging.handlers
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -96,3 +97,9 @@ def gathered(value):
     values = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(values, value)
     return values
+
+
+def warnings():
+    """A list that gains what Riffle logs from now on. For a forked rank, whose handlers end with it."""
+    logging.getLogger("riffle").addHandler(handler := logging.handlers.BufferingHandler(1000))
+    return handler.buffer

@@ -1,14 +1,21 @@
 """Accelerate keeps its settings for the life of a process, so each test runs in processes of its own."""
 
+import importlib
+import sys
+import tomllib
+from unittest import mock
+
+import numpy as np
 import pytest
 import torch
 import transformers
-from accelerate import Accelerator, skip_first_batches
+from accelerate import Accelerator, DeepSpeedPlugin, ParallelismConfig, skip_first_batches
 
 import riffle
+from riffle._adapters.extras import OLDEST
 from riffle.hf import Trainer, prepare
 from riffle.torch import DataLoader, IterableDataset
-from tests.frameworks.processes import gathered, on_ranks
+from tests.frameworks.processes import ROOT, gathered, on_ranks, warnings
 from tests.frameworks.rows import ids, unbroken
 
 
@@ -203,3 +210,87 @@ def test_a_checkpoint_without_the_place_is_an_error_unless_the_data_may_start_an
 
     recipe = rows(100)
     assert on_ranks(1, run) == 0
+
+
+def test_fillers_among_the_samples_count_in_no_metric(rows, tmp_path):
+    def run():
+        accelerator, stream = Accelerator(cpu=True), riffle.Stream(recipe, 5, evaluation=True)
+        riffle.Batch.valid = property(lambda batch: np.isin(batch["id"], kept))
+        tensors, objects = [], []
+        for batch in prepare(accelerator, stream):
+            tensors += accelerator.gather_for_metrics(batch)["id"].tolist()
+            objects += accelerator.gather_for_metrics(batch["id"].tolist())
+        output = trainer_for(tmp_path).predict(stream)
+        assert tensors == objects == output.predictions.tolist() == kept
+        assert output.metrics["test_loss"] == pytest.approx(sum(kept) / len(kept))
+
+    recipe, kept = rows(20), [1, 3, 4, 5, 9, 16, 17]
+    assert on_ranks(2, run) == 0
+
+
+def test_a_schedule_that_accelerate_would_hurry_gets_a_warning_whose_advice_works(rows):
+    def rates(factor=1, **options):
+        accelerator, loader = Accelerator(cpu=True, **options), DataLoader(riffle.Stream(recipe, 10))
+        optimizer = torch.optim.SGD(Recorder().parameters(), lr=1)
+        scheduler = transformers.get_linear_schedule_with_warmup(optimizer, 0, len(loader) * factor)
+        loader = prepare(accelerator, loader)
+        optimizer, scheduler = accelerator.prepare(optimizer, scheduler)
+        for _ in loader:
+            yield scheduler.get_last_lr()[0]
+            optimizer.step()
+            scheduler.step()
+
+    def run():
+        logged = warnings()
+        assert list(rates(step_scheduler_with_optimizer=False)) == [1, 0.75, 0.5, 0.25]
+        assert not logged
+        assert list(rates()) == [1, 0.5, 0, 0]
+        messages = flat(gathered([record.getMessage() for record in logged]))
+        assert ["step_scheduler_with_optimizer=False" in message for message in messages] == [True]
+        assert list(rates(factor=2)) == [1, 0.75, 0.5, 0.25]
+
+    recipe = rows(80)
+    assert on_ranks(2, run) == 0
+
+
+def test_deepspeeds_settings_give_the_rank_and_take_the_batch_size(rows, tmp_path):
+    """DeepSpeed itself needs a GPU. These are Accelerate's real settings for it, on an Accelerator without it."""
+
+    def run():
+        accelerator, trainer = Accelerator(cpu=True), trainer_for(tmp_path, riffle.Stream(recipe, 10))
+        config = {"tensor_parallel": {"autotp_size": 2}, "train_micro_batch_size_per_gpu": "auto"}
+        plugin = DeepSpeedPlugin(hf_ds_config=config | {"zero_optimization": {"stage": 1}})
+        with mock.patch.object(Accelerator, "deepspeed_plugin", plugin):
+            with pytest.raises(riffle.RecipeError, match="rank=0, world_size=1"):
+                prepare(accelerator, riffle.Stream(recipe, 10))
+            with pytest.raises(riffle.RecipeError, match="rank=0, world_size=1"):
+                trainer.train()
+            prepare(accelerator, stream := riffle.Stream(recipe, 10, rank=0, world_size=1))
+        assert plugin.get_value("train_micro_batch_size_per_gpu") == 10
+
+        with mock.patch.object(Accelerator, "parallelism_config", ParallelismConfig(sp_size=2)):
+            for start in (trainer.train, lambda: prepare(accelerator, stream)):
+                with pytest.raises(riffle.RecipeError, match="sequence parallelism"):
+                    start()
+
+    recipe = rows(100)
+    assert on_ranks(2, run) == 0
+
+
+@pytest.mark.parametrize(
+    ("package", "old", "adapter", "name"),
+    [
+        ("transformers", "5.20.0", "riffle.hf", "Trainer"),
+        ("accelerate", "1.9.0.dev0", "riffle.hf", "prepare"),
+        ("lightning", "2.1.0", "riffle.lightning", "DataModule"),
+    ],
+)
+def test_a_version_that_is_too_old_is_named_at_import(monkeypatch, package, old, adapter, name):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    needed = f"{package}>={OLDEST[package]}"
+    assert needed in extras["hf"] + extras["lightning"]
+    monkeypatch.setattr(f"{package}.__version__", old)
+    monkeypatch.delitem(sys.modules, adapter, raising=False)
+    monkeypatch.setattr(riffle, "hf", riffle.hf)  # importing it again replaces this
+    with pytest.raises(ImportError, match=f'found {old}: pip install "{needed}"'):
+        getattr(importlib.import_module(adapter), name)

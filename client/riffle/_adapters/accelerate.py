@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +18,10 @@ from riffle._stream.stream import Stream, cursor_of
 from riffle._wire.errors import RecipeError, RiffleError
 from riffle.torch import DataLoader, IterableDataset
 
+log = logging.getLogger("riffle")
+
+_MICRO_BATCH = "train_micro_batch_size_per_gpu"
+
 
 def prepare(accelerator: Accelerator, loader: DataLoader | IterableDataset | Stream) -> PreparedLoader:
     """Takes the place of `accelerator.prepare(loader)`.
@@ -28,17 +34,34 @@ def prepare(accelerator: Accelerator, loader: DataLoader | IterableDataset | Str
         loader = DataLoader(loader.stream, loader.transform)
     elif not isinstance(loader, DataLoader):
         raise RecipeError(f"prepare was given a {type(loader).__name__}. Pass a riffle.torch.DataLoader or a Stream.")
-    layout = accelerator.parallelism_config
-    check_rank(loader.stream, accelerator, layout.tp_size * layout.cp_size if layout else 1)
+    refuse_sequence_parallelism(accelerator)
+    check_rank(loader.stream, accelerator)
+    prepared = PreparedLoader(loader, accelerator, accelerator.device if accelerator.device_placement else None)
     if not cursor_of(loader.stream).request.evaluation:
         accelerator.register_for_checkpointing(loader)
+        # Accelerate would take it from a loader that it prepares itself.
+        if (deepspeed := accelerator.deepspeed_plugin) is not None and deepspeed.is_auto(_MICRO_BATCH):
+            deepspeed.deepspeed_config[_MICRO_BATCH] = prepared._largest
     # Its own can only cut fillers off the end of a step, and any rank's batch may have some.
     accelerator.gather_for_metrics = functools.partial(_gather_for_metrics, accelerator)
-    return PreparedLoader(loader, accelerator, accelerator.device if accelerator.device_placement else None)
+    return prepared
 
 
-def check_rank(stream: Stream, accelerator: Accelerator, processes_per_rank: int) -> None:
+def refuse_sequence_parallelism(accelerator: Accelerator) -> None:
+    if (layout := accelerator.parallelism_config) is not None and layout.sp_size > 1:
+        raise RecipeError("sequence parallelism would read the stream ahead of its checkpoints. Set sp_size to 1.")
+
+
+def _processes_per_rank(accelerator: Accelerator) -> int:
+    if (deepspeed := accelerator.deepspeed_plugin) is not None:
+        return int(deepspeed.get_value("tensor_parallel.autotp_size") or 1)
+    layout = accelerator.parallelism_config
+    return int(layout.tp_size * layout.cp_size) if layout else 1
+
+
+def check_rank(stream: Stream, accelerator: Accelerator, model_parallel_size: int = 1) -> None:
     """Neighbouring processes that share one copy of the model are one data-parallel rank."""
+    processes_per_rank = max(model_parallel_size, _processes_per_rank(accelerator))
     rank, size = accelerator.process_index // processes_per_rank, accelerator.num_processes // processes_per_rank
     own = cursor_of(stream).request
     if (own.rank, own.world_size) != (rank, size):
@@ -58,6 +81,7 @@ class PreparedLoader:
         self._loader, self._accelerator, self._device = loader, accelerator, device
         request = cursor_of(loader.stream).request
         self._largest = max([request.batch_size, *request.batch_sizes.values()])
+        self._is_schedule_checked = request.evaluation
         self.end_of_dataloader = False
 
     def __getattr__(self, name: str) -> Any:
@@ -67,6 +91,9 @@ class PreparedLoader:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
+        if not self._is_schedule_checked:  # by now the scheduler is prepared, whichever came first
+            self._is_schedule_checked = True
+            _warn_of_hurried_schedule(self._accelerator)
         stream, gradients = self._loader.stream, GradientState()
         items, epochs_ended = self._loader._loop(), cursor_of(stream).epochs_ended
         self.end_of_dataloader = False
@@ -81,23 +108,39 @@ class PreparedLoader:
 
     def _gather(self, data: Any, as_objects: bool = False) -> Any:
         """The rows of all processes for this step's samples, without fillers, though their batches differ in size."""
-        accelerator, count = self._accelerator, self._loader._extent.samples
+        accelerator, count = self._accelerator, int(self._loader._extent.valid.sum())
         counts = accelerator.gather(torch.tensor([count], device=accelerator.device)).tolist()
         if set(counts) == {self._largest}:
             return Accelerator.gather_for_metrics(accelerator, data, as_objects)
         if as_objects or not _is_all_tensors(data):
-            return gather_object(data[:count])
+            valid = self._loader._extent.valid
+            return gather_object(list(itertools.compress(data, valid)) if len(data) >= len(valid) else data[:count])
         return recursively_apply(self._gather_rows, data, counts)
 
     def _gather_rows(self, tensor: torch.Tensor, counts: list[int]) -> Any:
         if tensor.ndim == 0:
             return self._accelerator.gather(tensor)
-        count = self._loader._extent.samples
-        if len(tensor) < count:
+        valid = torch.from_numpy(self._loader._extent.valid)
+        if len(tensor) < (count := int(valid.sum())):
             raise RiffleError(f"a tensor to gather has {len(tensor)} rows for {count} samples. Give one for each.")
-        padded = torch.cat([tensor[:count], tensor.new_zeros(self._largest - count, *tensor.shape[1:])])
+        # With fewer rows than the batch, it has had its fillers taken out already.
+        rows = tensor[: len(valid)][valid] if len(tensor) >= len(valid) else tensor[:count]
+        padded = torch.cat([rows, rows.new_zeros(self._largest - len(rows), *rows.shape[1:])])
         parts = self._accelerator.gather(padded).split(self._largest)
-        return torch.cat([part[:rows] for part, rows in zip(parts, counts, strict=True)])
+        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+
+def _warn_of_hurried_schedule(accelerator: Accelerator) -> None:
+    """Nothing tells how long a schedule is meant to be, so this cannot wait for a wrong one."""
+    hurried = any(each.step_with_optimizer and not each.split_batches for each in accelerator._schedulers)
+    if hurried and accelerator.num_processes > 1 and accelerator.is_main_process:
+        log.warning(
+            "Accelerate moves a prepared scheduler %d steps for each of the optimizer's, but the length of a Riffle "
+            "loader counts one rank's steps, before and after `prepare`. A schedule sized from it ends early. Pass "
+            "Accelerator(step_scheduler_with_optimizer=False), and step the scheduler when accelerator.sync_gradients "
+            "is true; or multiply the schedule's steps by accelerator.num_processes.",
+            accelerator.num_processes,
+        )
 
 
 def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
-from riffle._adapters.accelerate import PreparedLoader, check_rank
+from riffle._adapters.accelerate import PreparedLoader, check_rank, refuse_sequence_parallelism
 from riffle._adapters.continuous import ContinuousLoader
+from riffle._adapters.trainer_inputs import CausalModel, DefaultTransform
 from riffle._adapters.workers import Transform
-from riffle._batch.batch import Batch
-from riffle._batch.tensors import as_tensors
 from riffle._stream.stream import Stream, cursor_of
 from riffle._wire.errors import CheckpointError, RecipeError
 from riffle.torch import DataLoader, IterableDataset
@@ -38,6 +37,7 @@ class Trainer(transformers.Trainer):
     _training: ContinuousLoader | None = None
     _first_state: dict[str, Any]
     _before_step: tuple[int, dict[str, Any]] | None = None  # a step under way, and the state without its batches
+    _is_unchecked = False  # the next inputs are the first of a `train` or of an evaluation
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(self.train_dataset, _OURS):
@@ -45,14 +45,14 @@ class Trainer(transformers.Trainer):
             return super().train(resume_from_checkpoint, *args, **kwargs)
         if self.args.auto_find_batch_size:
             raise RecipeError("auto_find_batch_size cannot change a stream's batch size. Turn it off.")
-        if self.get_sp_size() > 1:
-            raise RecipeError("sequence parallelism would read the stream ahead of its checkpoints. Set sp_size to 1.")
+        refuse_sequence_parallelism(self.accelerator)
         if resume_from_checkpoint is True:
             last = get_last_checkpoint(self.args.output_dir)
             resume_from_checkpoint = last or True  # with none, the Trainer raises its own error
         training, self._before_step = self._training_loader(), None
         is_folder = resume_from_checkpoint and resume_from_checkpoint is not True
         training.resume(self._saved_state(Path(resume_from_checkpoint)) if is_folder else self._first_state)
+        self._is_unchecked = True
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
@@ -67,6 +67,12 @@ class Trainer(transformers.Trainer):
         if self._training is not None:
             self._before_step = self.state.global_step, self._training.state()
         return super().get_batch_samples(*args, **kwargs)
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        if self._is_unchecked and (model := CausalModel.of(self)) is not None:
+            model.check(inputs)
+        self._is_unchecked = False
+        return super()._prepare_inputs(inputs)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         if self._training is not None:
@@ -102,14 +108,15 @@ class Trainer(transformers.Trainer):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         # Each rank's loss is then the mean of its own batch, repeated for each sample that the batch could hold.
         settings = {"per_device_eval_batch_size": dataloader._largest, "average_tokens_across_devices": False}
-        with _changed(self.args, settings), _changed(self, {"gather_function": dataloader._gather}):
+        own = {"gather_function": dataloader._gather, "_is_unchecked": True}
+        with _changed(self.args, settings), _changed(self, own):
             output = super().evaluation_loop(dataloader, *args, **kwargs)  # type: ignore[arg-type]
         return output._replace(num_samples=dataloader._loader._extent.end)
 
     def _training_loader(self) -> ContinuousLoader:
         data: Any = self.train_dataset
         if self._training is None or self._training.loader.stream is not getattr(data, "stream", data):
-            self._training = ContinuousLoader(self._loader(data))
+            self._training = ContinuousLoader(self._loader(data, is_training=True))
             self._first_state = self._training.state()
         return self._training
 
@@ -124,25 +131,19 @@ class Trainer(transformers.Trainer):
         return state
 
     def _evaluation_loader(self, data: Any) -> _EvaluationLoader:
-        loader = self._loader(data)
+        loader = self._loader(data, is_training=False)
         if not cursor_of(loader.stream).request.evaluation:
             raise RecipeError("each evaluation would see other samples. Open its stream with evaluation=True.")
         return _EvaluationLoader(loader, self.accelerator, device=None)
 
-    def _loader(self, data: Stream | IterableDataset | DataLoader) -> DataLoader:
+    def _loader(self, data: Stream | IterableDataset | DataLoader, is_training: bool) -> DataLoader:
         stream, transform = (data, None) if isinstance(data, Stream) else _parts(data)
         check_rank(stream, self.accelerator, self.get_tp_size() * self.get_cp_size())
         owner, prefix = (data, "") if isinstance(data, DataLoader) else (self.args, "dataloader_")
         options = {name: getattr(owner, prefix + name) for name in _LOADER_OPTIONS}
         if isinstance(data, DataLoader):
             options |= {"timeout": data.timeout, "worker_init_fn": data.worker_init_fn, "generator": data.generator}
-        return DataLoader(stream, transform or self._default_transform(), **options)
-
-    def _default_transform(self) -> Transform:
-        self._set_signature_columns_if_needed()
-        columns = self._signature_columns if self.args.remove_unused_columns else None
-        is_plain = self.data_collator is transformers.default_data_collator
-        return functools.partial(_model_inputs, columns=columns, collator=None if is_plain else self.data_collator)
+        return DataLoader(stream, transform or DefaultTransform.of(self, is_training), **options)
 
 
 class _EvaluationLoader(PreparedLoader):
@@ -150,24 +151,22 @@ class _EvaluationLoader(PreparedLoader):
 
     def __iter__(self) -> Iterator[Any]:
         for inputs in super().__iter__():
-            rows, samples = self._loader._extent[:2]
-            yield {name: _first(values, max(samples, 1), rows) for name, values in inputs.items()}
+            valid = self._loader._extent.valid
+            if valid.all() or "cu_seq_lens_q" in inputs:  # offsets need all rows, and causal_lm gave fillers no labels
+                yield inputs
+            else:
+                kept = np.flatnonzero(valid).tolist() or [0]
+                yield {name: _rows(values, kept, len(valid)) for name, values in inputs.items()}
 
 
 def _parts(data: IterableDataset | DataLoader) -> tuple[Stream, Transform | None]:
     return data.stream, (data.dataset if isinstance(data, DataLoader) else data).transform
 
 
-def _model_inputs(batch: Batch, columns: list[str] | None, collator: Callable[[Any], Any] | None) -> Any:
-    names = [name for name in batch if columns is None or name in columns]
-    if collator is None:
-        return as_tensors({name: batch[name] for name in names}, None)
-    return collator(batch.arrow.select(names).to_pylist())
-
-
-def _first(values: Any, count: int, size: int) -> Any:
-    has_rows = isinstance(values, list) or (isinstance(values, torch.Tensor) and values.ndim > 0)
-    return values[:count] if has_rows and len(values) == size else values
+def _rows(values: Any, kept: list[int], size: int) -> Any:
+    if isinstance(values, list) and len(values) == size:
+        return [values[row] for row in kept]
+    return values[kept] if isinstance(values, torch.Tensor) and values.shape[:1] == (size,) else values
 
 
 @contextlib.contextmanager
