@@ -21,13 +21,14 @@ from riffle._transport.channel import Lost, meaning, metadata, open_channel
 from riffle._transport.discovery import Endpoint
 from riffle._transport.server import Server
 from riffle._transport.shared_memory import SharedMemory
+from riffle._wire.errors import RiffleError
+from riffle._wire.frames import data_in_place
 from riffle.v1 import riffle_pb2 as pb
 
 log = logging.getLogger("riffle")
 
 SILENCE_SECONDS = 8.0  # a server that owes an answer speaks every second
 _REPORT_SECONDS = 0.5
-_DATA_TAG, _DATA_START = 0x08, 8
 
 
 class Received(NamedTuple):
@@ -147,20 +148,17 @@ class Call:
 
     def _receive(self) -> None:
         try:
-            for raw in self._call:
-                reply = pb.Reply.FromString(raw)
+            while True:
+                reply = pb.Reply.FromString(self._next_frame())
                 if reply.HasField("span"):
                     self._replies.put(Received(reply.span, self._data(reply.span)))
-                elif reply.HasField("warning"):
-                    log.warning("%s", reply.warning)
                 else:
-                    self._replies.put(reply)
-            self._replies.put(Lost("it ended the call"))
+                    self._pass_on(reply)
         except grpc.RpcError as error:
             # Its traceback would keep this call, and the spans that nobody took, until the next collection.
             self._replies.put(meaning(error.with_traceback(None), self.endpoint, self._server))
         except Exception as error:  # or the loop would wait for a thread that is gone
-            self._replies.put(error)
+            self._replies.put(error.with_traceback(None) if isinstance(error, Lost) else error)
 
     def _data(self, span: pb.Span) -> pa.Buffer | mmap.mmap:
         size = sum(table.size for table in span.tables)
@@ -168,18 +166,33 @@ class Call:
             return self._shared.receive(span.shared_offset, size)
         data = pa.allocate_buffer(size)
         target, filled = np.frombuffer(data, np.uint8), 0
-        for raw in self._call if size else ():
-            self._heard += 1
-            if raw[0] != _DATA_TAG:  # a sign of life
-                continue
-            part = np.frombuffer(raw, np.uint8, offset=_DATA_START)
+        while filled < size:
+            frame = self._next_frame()
+            part = data_in_place(frame)
+            if part is None:
+                reply = pb.Reply.FromString(frame)
+                if reply.HasField("span"):
+                    raise RiffleError(f"{self.endpoint.shown} sent less data than its span says. Check that server.")
+                self._pass_on(reply)
+                part = memoryview(reply.data)
+            if filled + len(part) > size:
+                raise RiffleError(f"{self.endpoint.shown} sent more data than its span says. Check that server.")
             target[filled : filled + len(part)] = part
             filled += len(part)
-            if not raw[1]:  # Reply.more
-                break
-        if filled != size:
-            raise Lost("it ended the call within a span")
         return data
+
+    def _next_frame(self) -> bytes:
+        frame: bytes | None = next(self._call, None)
+        if frame is None:
+            raise Lost("it ended the call")
+        self._heard += 1
+        return frame
+
+    def _pass_on(self, reply: pb.Reply) -> None:
+        if reply.HasField("warning"):
+            log.warning("%s", reply.warning)
+        elif reply.HasField("opened") or reply.HasField("progress"):
+            self._replies.put(reply)
 
 
 @cache
