@@ -82,7 +82,7 @@ class Handlers:
 
     async def _read(self, _: object, context: Context) -> None:
         async with self.answering("Read", context):
-            await ReadCall(self._state, context).run(lambda recipe: self._locate(recipe, self.grant_of(context)))
+            await ReadCall(self._state, context, lambda recipe: self._locate(recipe, self.grant_of(context))).run()
 
     async def _commit(self, request: pb.CommitRequest, grant: Grant) -> pb.CommitReply:
         located = await self._locate_job(request.recipe, request.job, grant)

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
+from riffle import RecipeError
 from riffle.v1 import riffle_pb2 as pb
 from riffle_server.delivery.spans import ConsumerId
 from riffle_server.order.steps import Mark
@@ -56,6 +57,15 @@ class Consumer:
     def __post_init__(self) -> None:
         self.rates = Rates((self.step, self.waited_seconds))
 
+    def acknowledge(self, ack: pb.Ack, spans: int) -> float:
+        """Gives the seconds for which its loop has waited."""
+        for _ in range(spans):
+            self.earlier_base, self.base = self.base, self.unacknowledged.popleft()
+        self.step, self.heard_at = ack.step, time.time()
+        waited = min(ack.waited_seconds, 86_400) if ack.waited_seconds > 0 else 0  # it may be NaN
+        self.waited_seconds += waited
+        return waited
+
     def mark(self) -> Mark:
         """Where its loop stands."""
         run_order, start = self.run_order, self.base if self.base.step <= self.step else self.earlier_base
@@ -80,10 +90,10 @@ class Job:
     local_digest: bytes  # of the first rank's own copy of that
     consumers: set[Consumer] = field(default_factory=set)
     # What its ranks have opened or are opening, by what they asked for. A rank that comes later takes the same.
-    scans: dict[bytes, Scan[Seeker]] = field(default_factory=dict)
+    scans: dict[bytes, Scan] = field(default_factory=dict)
     calls: int = 0  # open ones, those that wait for a scan included
     # What it reads, and the ranks that have opened that. Streams that reconnect bring both back after a restart.
-    navigators: dict[Reading, Seeker] = field(default_factory=dict)
+    seekers: dict[Reading, Seeker] = field(default_factory=dict)
     ranks: dict[Reading, set[int]] = field(default_factory=dict)
 
     def awaits(self, request: pb.Open) -> bool:
@@ -96,15 +106,15 @@ def reading_of(request: pb.Open) -> Reading:
     return request.split, request.evaluation, request.world_size, request.recipe.text
 
 
-def job_name(request: pb.Open, recipe: Recipe) -> str:
+def _job_name(request: pb.Open, recipe: Recipe) -> str:
     seed = request.seed if request.HasField("seed") else recipe.seed
     seed = request.checkpoint.seed if request.HasField("checkpoint") else seed
     return request.job or f"{recipe.name[:128]}-{request.split[:64]}-seed{seed}-world{request.world_size}"
 
 
-def separate_name(request: pb.Open, recipe: Recipe) -> str:
+def _separate_name(request: pb.Open, recipe: Recipe) -> str:
     """For a run of an edited recipe, while a run of the earlier one holds the default name."""
-    return f"{job_name(request, recipe)}-{request.recipe.local_digest[:4].hex()}"
+    return f"{_job_name(request, recipe)}-{request.recipe.local_digest[:4].hex()}"
 
 
 def is_alone(request: pb.Open) -> bool:
@@ -117,22 +127,47 @@ class Jobs:
         self.open: dict[JobKey, Job] = {}
         self._resting: dict[JobKey, tuple[Job, float]] = {}  # with no calls, and since when
         self.totals = Totals()
-        # Consumers that have gone, until their last places are stored: the last one of each split and seat.
+        # Consumers that have gone, until their last places are stored: the last one of each split, rank and worker.
         self.departed: dict[JobKey, dict[tuple[str, bool, ConsumerId], Consumer]] = {}
         self.has_departures = asyncio.Event()
 
-    def joined_by(self, scope: str, request: pb.Open) -> Job | None:
+    def recipe_for(self, scope: str, request: pb.Open, served: Recipe | RecipeError) -> tuple[Recipe, list[str]]:
+        """The recipe that a request gets, and warnings. It may set the request's `job`.
+
+        A late rank takes its job's recipe, whatever has become of the served file, but never in silence.
+        """
+        job = self._joined_by(scope, request) if request.recipe.name else None
+        if job and (served == job.recipe or request.recipe.local_digest in (b"", job.local_digest)):
+            request.job = job.name
+            warning = (
+                f"The server's recipe {scope!r} has changed, but job {job.name!r} is open and keeps the one that it "
+                "began with. If this is a new run, give it a `job` name of its own."
+            )
+            return job.recipe, [] if served == job.recipe else [warning]
+        if isinstance(served, RecipeError):
+            raise served
+        if job is None:
+            return served, []
+        if request.job:
+            raise RecipeError(
+                f"job {job.name!r} is open with an earlier version of recipe {scope!r} than your file. Give a new "
+                "run a `job` name of its own, or restore the file to join this one."
+            )
+        request.job = _separate_name(request, served)
+        return served, [f"Job {job.name!r} reads an earlier version of the recipe, so this is a separate job."]
+
+    def _joined_by(self, scope: str, request: pb.Open) -> Job | None:
         """The open job of which the request is another rank."""
         if request.job or is_alone(request):
             return self.open.get((scope, request.job))
         jobs = [job for job in self.open.values() if job.scope == scope]
-        named = (job for name in (separate_name, job_name) for job in jobs if job.name == name(request, job.recipe))
+        named = (job for name in (_separate_name, _job_name) for job in jobs if job.name == name(request, job.recipe))
         return next(named, None)
 
     def enter(self, scope: str, request: pb.Open, recipe: Recipe) -> Job:
         """A rank drops its calls when it forks, so a job with none may still be starting. A rank that opens afresh
         for the second time shows that it is not."""
-        name = job_name(request, recipe)
+        name = _job_name(request, recipe)
         job, _ = self._resting.pop((scope, name), (None, 0))
         if not (job and job.recipe == recipe and (request.identity or job.awaits(request))):
             job = Job(scope, name, recipe, request.recipe.local_digest)

@@ -29,7 +29,7 @@ from riffle_server.service.jobs.jobs import Job, Jobs, is_alone
 from riffle_server.service.jobs.scans import Scan
 
 T = TypeVar("T")
-_IDLE_SECONDS = 600  # for which contents outlive their last consumer, so that it can come back without a listing
+_IDLE_SECONDS = 600  # for which a scanned recipe outlives its last consumer, so that it can come back without a listing
 _MOST_IDLE = 8
 
 
@@ -37,7 +37,7 @@ class Opener:
     def __init__(self, catalog: Catalog, engine: Engine, jobs: Jobs) -> None:
         self._catalog, self._engine, self._jobs = catalog, engine, jobs
         self._scans = ThreadPoolExecutor(32, "open")
-        self._quick = ThreadPoolExecutor(4, "place")  # apart from the scans, which may take hours
+        self._quick = ThreadPoolExecutor(4, "seek")  # apart from the scans, which may take hours
         self._known: dict[tuple[str, bytes], Seeker] = {}  # by scope and identity
         self._used_at: dict[Seeker, float] = {}
         self._lock = threading.Lock()
@@ -54,10 +54,10 @@ class Opener:
     def snapshots(self, scope: str | None = None) -> dict[bytes, Snapshot]:
         """Those in use or lately so, by fingerprint: of one scope, or of all."""
         with self._lock:
-            navigators = [each for key, each in self._known.items() if scope in (None, key[0])]
-        return {snapshot.fingerprint: snapshot for each in navigators for snapshot in each.scanned_recipe.snapshots}
+            seekers = [each for key, each in self._known.items() if scope in (None, key[0])]
+        return {snapshot.fingerprint: snapshot for each in seekers for snapshot in each.scanned_recipe.snapshots}
 
-    def scan(self, job: Job, recipe: Recipe, request: pb.Open, saved: Saved | None) -> Scan[Seeker]:
+    def scan(self, job: Job, recipe: Recipe, request: pb.Open, saved: Saved | None) -> Scan:
         """Ranks of one job share one listing, so that a file that lands between their starts cannot part them."""
         states = saved.message.phase.sources if saved else ()
         facts = (
@@ -73,7 +73,7 @@ class Opener:
             scan = job.scans[asked] = Scan(self._scans, partial(self._find, job.scope, recipe, request, saved))
         return scan
 
-    def place(self, scope: str, seeker: Seeker, request: pb.Open, saved: Saved | None) -> StreamState:
+    def seek(self, scope: str, seeker: Seeker, request: pb.Open, saved: Saved | None) -> StreamState:
         geometry = Geometry(
             request.world_size,
             request.batch_size,
@@ -98,7 +98,7 @@ class Opener:
         return stream_state
 
     def forget_idle(self) -> None:
-        """Lets go of contents, and their blocks, that no stream has used for a while."""
+        """Lets go of scanned recipes, and their blocks, that no stream has used for a while."""
         in_use = {consumer.run_order.scanned_recipe for job in self._jobs.open.values() for consumer in job.consumers}
         now = time.monotonic()
         with self._lock:
@@ -106,8 +106,8 @@ class Opener:
             idle = sorted(
                 (each for each in self._used_at if each.scanned_recipe not in in_use), key=self._used_at.__getitem__
             )
-            for place, seeker in enumerate(idle):
-                if now - self._used_at[seeker] > (_IDLE_SECONDS if place >= len(idle) - _MOST_IDLE else 5):
+            for number, seeker in enumerate(idle):
+                if now - self._used_at[seeker] > (_IDLE_SECONDS if number >= len(idle) - _MOST_IDLE else 5):
                     del self._used_at[seeker]
                     self._known = {key: each for key, each in self._known.items() if each is not seeker}
                     self._engine.forget(seeker.scanned_recipe)

@@ -1,19 +1,17 @@
-"""Blocking work that several calls wait for, and that stops soon after the last of them has gone."""
+"""A scan that several calls wait for, and that stops soon after the last of them has gone."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor
-from typing import Generic, TypeVar
 
 from riffle_server.catalog.runners.tasks import Progress
+from riffle_server.run.seeker import Seeker
 
-T = TypeVar("T")
 
-
-class Scan(Generic[T]):
-    def __init__(self, pool: Executor, work: Callable[[Progress], T]) -> None:
+class Scan:
+    def __init__(self, pool: Executor, work: Callable[[Progress], Seeker]) -> None:
         self.progress = Progress()
         self._future = asyncio.get_running_loop().run_in_executor(pool, work, self.progress)
         self._future.add_done_callback(lambda future: future.cancelled() or future.exception())  # may go unawaited
@@ -24,7 +22,7 @@ class Scan(Generic[T]):
         future = self._future
         return self.progress.cancelled or (future.done() and (future.cancelled() or future.exception() is not None))
 
-    async def result(self) -> T:
+    async def result(self) -> Seeker:
         self._waiting += 1
         try:
             return await asyncio.shield(self._future)

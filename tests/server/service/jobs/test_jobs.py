@@ -91,7 +91,7 @@ def test_contents_that_were_forgotten_are_known_again_once_a_stream_is_placed_on
     monkeypatch.setattr("riffle_server.service.jobs.opener._IDLE_SECONDS", -1)
     opener.forget_idle()
     assert not opener.snapshots()
-    opener.place("mix", seeker, request, None)
+    opener.seek("mix", seeker, request, None)
     assert len(opener.snapshots("mix")) == 1
     opener.forget_idle()
     assert not opener.snapshots()
