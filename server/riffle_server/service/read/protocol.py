@@ -96,7 +96,8 @@ class ReadProtocol(Generic[T]):
 
     def receive(self, request: pb.Request) -> int:
         """Gives the number of spans that the request acknowledges."""
-        if self.state is State.NEW or not request.HasField("ack"):
+        is_first = self.state is State.NEW and not self._waiting
+        if is_first or not request.HasField("ack"):
             self._waiting.append(request)
             return 0
         spans = min(request.ack.spans, self._sent)
