@@ -35,13 +35,12 @@ def redact_path(path: str) -> str:
     return _QUERY.sub(rf"\1{HIDDEN}", _USER_INFO.sub(HIDDEN, path))
 
 
-def remember(value: str | None) -> None:
-    if not value or len(value) < _SHORTEST:
-        return
+def remember(*values: str | None) -> None:
     with _lock:
-        for spelling in (value, quote(value, safe=""), repr(value)[1:-1]):
-            _known.pop(spelling, None)
-            _known[spelling] = None
+        for value in (value for value in values if value and len(value) >= _SHORTEST):
+            for spelling in (value, quote(value, safe=""), repr(value)[1:-1]):
+                _known.pop(spelling, None)
+                _known[spelling] = None
         while len(_known) > _MOST_KNOWN:
             del _known[next(iter(_known))]
 

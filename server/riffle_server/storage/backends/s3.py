@@ -64,17 +64,16 @@ class S3:
         """One attempt."""
         bucket, key = _split(info.path)
         conditions = {"Range": f"bytes={start}-{stop - 1}", "IfMatch": f'"{info.version}"'}
-        verify = partial(_verify, info, start, stop)
-        data = self._session.call("get_object", verify, Bucket=bucket, Key=key, **conditions)["Body"]
+        data = self._session.get(partial(_verify, info, start, stop), Bucket=bucket, Key=key, **conditions)
         if len(data) != stop - start:
             raise Fault(Kind.PASSING, f"the answer had {len(data):,} of {stop - start:,} bytes")
         return pa.py_buffer(data)
 
     def load(self, path: str) -> bytes | None:
         bucket, key = _split(path)
-        attempt = partial(self._session.call, "get_object", Bucket=bucket, Key=key)
+        attempt = partial(self._session.get, Bucket=bucket, Key=key)
         try:
-            return bytes(retrying(attempt, "read", path, listing=not self._session.has_answered)["Body"])
+            return retrying(attempt, "read", path, listing=not self._session.has_answered)
         except Missing:
             return None
 
@@ -108,7 +107,7 @@ class S3:
                 raise
         # An answer to HEAD has no body, so only a GET can tell an expired key from a wrong one.
         with contextlib.suppress(Replaced):
-            self._session.call("get_object", Bucket=bucket, Key=key, Range="bytes=0-0")
+            self._session.get(Bucket=bucket, Key=key, Range="bytes=0-0")
         return self._session.call("head_object", Bucket=bucket, Key=key)
 
     def _pages(self, folder: str, **parameters: Any) -> Iterator[Any]:

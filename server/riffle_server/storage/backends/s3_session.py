@@ -1,19 +1,22 @@
-"""Calls S3 through s3fs, renews its credentials and sorts its errors into faults.
+"""Calls S3, renews its credentials and sorts its errors into faults.
 
-Only `call_s3` is used: s3fs's own reads cannot give a range a condition, and its listings are cached.
+s3fs serves every request but GET, which goes through plain botocore: passing the bytes through s3fs's event loop
+doubles the CPU time of a stream of Parquet text.
 """
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
 from aiobotocore.session import AioSession
-from aiohttp import ClientPayloadError
-from botocore import exceptions
+from botocore import UNSIGNED, exceptions
+from botocore.config import Config
+from botocore.session import Session
 from botocore.utils import parse_timestamp
 from fsspec.asyn import sync
 from s3fs import S3FileSystem
@@ -23,12 +26,14 @@ from riffle_server.storage.backends.retry import Fault, Kind, kind_of_status
 from riffle_server.storage.secrets import redact, remember
 
 _CONFIG = {
+    "connect_timeout": 5,
+    "read_timeout": 15,
     "max_pool_connections": 64,
     # Many stores that speak S3 do not know the newer checksums.
     "request_checksum_calculation": "when_required",
     "response_checksum_validation": "when_required",
 }
-_LOADER = AioSession().get_component("data_loader")  # parses S3's model once, not for each session
+_LOADER = Session().get_component("data_loader")  # parses S3's model once, not for each session
 _RENEWAL_SECONDS = 0.02  # between two searches for credentials, however many threads were refused
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
 _PASSING = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException", "IncompleteBody", "BadDigest"}
@@ -72,28 +77,45 @@ class S3Session:
             known = ", ".join(sorted(_OPTIONS))
             raise RecipeError(f"`storage` has the option {unknown[0]!r}, which S3 does not know. Use one of: {known}.")
         self._options = {name: value for name, value in options.items() if value is not None}
-        self._fs: S3FileSystem | None = None
+        self._clients: dict[Callable[..., Any], Any] = {}  # by the function that connects each
         self._connected = 0.0
         self._lock = threading.Lock()
         self.has_answered = False
 
-    def call(self, operation: str, check: Callable[[Any], None] = lambda headers: None, **parameters: Any) -> Any:
-        """The store's answer, with its `Body` as bytes. `check` sees the headers before a body is read."""
+    def call(self, operation: str, **parameters: Any) -> Any:
+        with self._faults():
+            return self._client(_connect_s3fs).call_s3(operation, **parameters)
+
+    def get(self, check: Callable[[Any], None] = lambda headers: None, **parameters: Any) -> bytes:
+        """An object, or a range of it. `check` sees the answer's headers before its body is read."""
+        with self._faults():
+            client = self._client(_connect_botocore)
+            known = client.meta.service_model.operation_model("GetObject").input_shape.members
+            extra = {name: value for name, value in _extras(self._options).items() if name in known}
+            answer = client.get_object(**extra | parameters)
+            with contextlib.closing(answer["Body"]) as body:
+                check(answer["ResponseMetadata"]["HTTPHeaders"])
+                return bytes(body.read())
+
+    def _client(self, connect: Callable[[Mapping[str, Any]], Any]) -> Any:
+        with self._lock:
+            if connect not in self._clients:
+                try:
+                    self._clients[connect], self._connected = connect(self._options), time.monotonic()
+                except (TypeError, ValueError, AttributeError) as error:
+                    raise RecipeError(f"Cannot use S3: {redact(str(error))}. Correct `storage`.") from None
+            return self._clients[connect]
+
+    @contextlib.contextmanager
+    def _faults(self) -> Iterator[None]:
         try:
-            with self._lock:
-                if self._fs is None:
-                    self._fs, self._connected = _connect(self._options), time.monotonic()
-                fs = self._fs
-            answer = fs.call_s3(operation, **parameters)
-            if "Body" in answer:
-                answer["Body"] = sync(fs.loop, _receive, answer, check)
+            yield
         except (Fault, Replaced, RecipeError):
             raise
         except Exception as error:
             refusal = error.__cause__  # s3fs turns the store's refusals into OSErrors, which tell less
             raise self._fault(refusal if isinstance(refusal, exceptions.ClientError) else error) from None
         self.has_answered = True
-        return answer
 
     def _fault(self, error: Exception) -> Exception:
         match error:
@@ -113,8 +135,7 @@ class S3Session:
                 return RecipeError(f"Cannot use S3: {redact(str(error))}. Correct `path` or `storage`.")
             case exceptions.BotoCoreError():
                 return Fault(Kind.LASTING, str(error))
-        if not isinstance(error, ClientPayloadError):  # botocore lets through the errors of credential refreshes
-            self._renew()
+        self._renew()  # botocore lets through the errors of its parsers, urllib3 and credential refreshes
         return Fault(Kind.PASSING, f"{type(error).__name__}: {str(error)[:200]}")
 
     def _refusal(self, answer: Mapping[str, Any]) -> Exception:
@@ -134,40 +155,57 @@ class S3Session:
         """A session reads the credentials file and runs `credential_process` only once, so the next call makes anew."""
         with self._lock:
             if time.monotonic() - self._connected > _RENEWAL_SECONDS:
-                self._fs = None
+                self._clients.clear()
 
 
-def _connect(options: Mapping[str, Any]) -> S3FileSystem:
-    session = AioSession(profile=options.get("profile"))
-    session.register_component("data_loader", _LOADER)
-    session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)
-    try:
-        client = {new: options[old] for old, new in _CLIENT_OPTIONS.items() if old in options}
-        client |= options.get("client_kwargs", {})
-        keys = {name: str(client[name]) for name in ("aws_access_key_id", "aws_secret_access_key") if client.get(name)}
-        if len(keys) == 1 and not options.get("anon"):
-            raise ValueError("`key` and `secret` must be given together")
-        fs = S3FileSystem(
-            session=session,
-            client_kwargs=client | keys,  # as text, though a recipe may have spelt them as numbers
-            config_kwargs=_CONFIG | options.get("config_kwargs", {}) | {"retries": {"total_max_attempts": 1}},
-            skip_instance_cache=True,
-            **{name: options[name] for name in ("anon", "requester_pays", "s3_additional_kwargs") if name in options},
-        )
-        fs.retries = 1  # s3fs counts attempts, and retry.py decides on more
-        fs.connect()
-    except (TypeError, ValueError, AttributeError) as error:
-        raise RecipeError(f"Cannot use S3: {redact(str(error))}. Correct `storage`.") from None
-    if not fs.anon and not keys and (credentials := sync(fs.loop, session.get_credentials)):
-        for value in sync(fs.loop, credentials.get_frozen_credentials)[:3]:
-            remember(value)
+def _connect_s3fs(options: Mapping[str, Any]) -> S3FileSystem:
+    session = AioSession()
+    client, config = _prepare(session, options)
+    fs = S3FileSystem(
+        session=session,
+        client_kwargs=client,
+        config_kwargs=config,
+        s3_additional_kwargs=_extras(options),
+        skip_instance_cache=True,
+    )
+    fs.retries = 1  # s3fs counts attempts, and retry.py decides on more
+    fs.connect()
+    if not options.get("anon") and (credentials := sync(fs.loop, session.get_credentials)):
+        remember(*sync(fs.loop, credentials.get_frozen_credentials)[:3])
     return fs
 
 
-async def _receive(answer: Mapping[str, Any], check: Callable[[Any], None]) -> bytes:
-    async with answer["Body"] as body:
-        check(answer["ResponseMetadata"]["HTTPHeaders"])
-        return bytes(await body.read())
+def _connect_botocore(options: Mapping[str, Any]) -> Any:
+    session = Session()
+    client, config = _prepare(session, options)
+    if not options.get("anon") and (credentials := session.get_credentials()):
+        remember(*credentials.get_frozen_credentials()[:3])
+    return session.create_client("s3", config=Config(**config), **client)
+
+
+def _prepare(session: Session, options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Sets the session up, and gives the arguments of its client and of the client's Config."""
+    if "profile" in options:
+        session.set_config_variable("profile", options["profile"])
+    session.register_component("data_loader", _LOADER)
+    session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)
+    client = {new: options[old] for old, new in _CLIENT_OPTIONS.items() if old in options}
+    client |= options.get("client_kwargs", {})
+    *keys, token = (client.pop(f"aws_{name}", None) for name in ("access_key_id", "secret_access_key", "session_token"))
+    config = _CONFIG | options.get("config_kwargs", {}) | {"retries": {"total_max_attempts": 1}}
+    if options.get("anon"):
+        config["signature_version"] = UNSIGNED
+    elif any(keys):
+        if not all(keys):
+            raise ValueError("`key` and `secret` must be given together")
+        session.set_credentials(*map(str, keys), token)
+    return client, config
+
+
+def _extras(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Parameters for every request that knows them."""
+    payer = {"RequestPayer": "requester"} if options.get("requester_pays") else {}
+    return {**options.get("s3_additional_kwargs", {}), **payer}
 
 
 def _parse_time(text: str) -> Any:
