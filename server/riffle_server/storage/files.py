@@ -5,12 +5,12 @@ from __future__ import annotations
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import pyarrow as pa
 
-from riffle import DataError
+from riffle import AccessDenied, DataError
 
 T = TypeVar("T")
 
@@ -19,12 +19,18 @@ class FileChanged(DataError):
     """The file has vanished, or is no longer the version that was listed."""
 
 
+class MaybeMissing(AccessDenied):
+    """The path is forbidden or missing. S3 does not say which to those who may not list its folder."""
+
+
 @dataclass(frozen=True, slots=True)
 class FileInfo:
     path: str  # absolute, or a URL
     size: int
-    version: str  # changes whenever the content may have: an ETag, or times and inode
+    version: str  # changes whenever the content may have: an ETag, or size and time
     modified: float  # seconds since 1970
+    inode: int = 0  # of a local file. It changes when the file is replaced, and on some mounts for no reason
+    pinned_url: str = field(default="", compare=False)  # one that gives this version even after the file has changed
 
 
 class File(ABC):

@@ -22,7 +22,7 @@ from riffle_server.storage.access import Storage, remote_protocol
 from riffle_server.storage.cache.cache import Cache
 from riffle_server.storage.files import File, FileChanged, FileInfo
 
-_RECORD_VERSION = 2  # raise it when the cached scans of all formats no longer hold
+_RECORD_VERSION = 3  # raise it when the cached scans of all formats no longer hold
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class ScannedShard:
     digest_is_thorough: bool  # it would show an edit anywhere in the shard, not only where it was sampled
     for_packing: bool
     damage: str = ""  # why `on_error: skip` leaves it out
+    samples: str = ""  # a digest of fixed ranges of its local files, which tells a new inode number from a new file
 
     @cached_property
     def first_rows(self) -> Ints:
@@ -49,7 +50,7 @@ class ScannedShard:
 
     @cached_property
     def cache_key(self) -> str:
-        return _cache_key(self.listed, self.for_packing)
+        return records.cache_key(_cache_key(self.listed, self.for_packing), self.digest, self.samples)
 
 
 def open_shard(listed: ListedShard, storage: Storage) -> Shard:
@@ -72,10 +73,14 @@ class ScanTask:
         if record is None:
             return None
         header, (schema, pieces) = records.decode(record)
+        if header["inodes"] != _inodes(self.listed) and header["samples"] != _samples(self.listed):
+            return None
         table = np.frombuffer(pieces, "<i8").reshape(-1, len(Piece._fields))
         warnings = tuple(ScanWarning(*each) for each in header["warnings"])
         scan = Scan(_read_schema(schema), table, header["details"], mappable=header["mappable"], warnings=warnings)
-        return ScannedShard(self.listed, scan, header["digest"], header["thorough"], self.for_packing)
+        return ScannedShard(
+            self.listed, scan, header["digest"], header["thorough"], self.for_packing, samples=header["samples"]
+        )
 
     def run(self, cache: Cache) -> ScannedShard:
         try:
@@ -91,9 +96,11 @@ class ScanTask:
             "warnings": shard.scan.warnings,
             "digest": shard.digest,
             "thorough": shard.digest_is_thorough,
+            "inodes": _inodes(self.listed),
+            "samples": shard.samples,
         }
         parts = shard.scan.schema.serialize().to_pybytes(), shard.scan.pieces.astype("<i8").tobytes()
-        cache.put("scans", shard.cache_key, records.encode(header, *parts))
+        cache.put("scans", _cache_key(self.listed, self.for_packing), records.encode(header, *parts))
         return shard
 
     def scan(self) -> ScannedShard:
@@ -114,7 +121,9 @@ class ScanTask:
             _sample(file, digest)
         thorough = all(file.size <= DIGEST_WHOLE_BYTES for file in files)
         scan = replace(scan, schema=_read_schema(scan.schema.remove_metadata().serialize().to_pybytes()))
-        return ScannedShard(self.listed, scan, digest.hexdigest()[:32], thorough, self.for_packing)
+        return ScannedShard(
+            self.listed, scan, digest.hexdigest()[:32], thorough, self.for_packing, samples=_samples(self.listed)
+        )
 
 
 def is_damage(error: DataError) -> bool:
@@ -130,7 +139,7 @@ def unreadable(file: File, reader: Format, error: Exception) -> DataError:
 
 
 def checked_again(shard: ScannedShard, options: Mapping[str, Any]) -> ListedShard:
-    """The shard's files as they are now, if only their times or ETags have changed."""
+    """The shard's files as they are now, if only their times, ETags or inode numbers have changed."""
     storage = Storage(options)
     fix = "Restore it, or resume with `accept_changes: [data]` to start a new pass of its source."
 
@@ -142,6 +151,9 @@ def checked_again(shard: ScannedShard, options: Mapping[str, Any]) -> ListedShar
 
     companions = {role: again(info) for role, info in shard.listed.companions.items()}
     listed = replace(shard.listed, file=again(shard.listed.file), companions=companions)
+    is_renumbered = _versions(listed) == _versions(shard.listed) and any(_inodes(listed))
+    if is_renumbered and _samples(listed) == shard.samples:
+        return listed
     path = storage.file(listed.file).path
     try:
         same = ScanTask(listed, options, shard.for_packing).scan().digest == shard.digest
@@ -166,12 +178,31 @@ def _sample(file: File, digest: Any) -> None:
         digest.update(file.read(0, file.size))
 
 
+def _samples(listed: ListedShard) -> str:
+    digest = hashlib.sha256()
+    for info in _files(listed):
+        if info.inode:
+            _sample(Storage().file(info), digest)
+    return digest.hexdigest()[:32]
+
+
+def _files(listed: ListedShard) -> list[FileInfo]:
+    return [listed.file, *listed.companions.values()]
+
+
+def _inodes(listed: ListedShard) -> list[int]:
+    return [info.inode for info in _files(listed)]
+
+
+def _versions(listed: ListedShard) -> list[tuple[str, int, str]]:
+    return [(info.path, info.size, info.version) for info in _files(listed)]
+
+
 def _cache_key(listed: ListedShard, for_packing: bool) -> str:
     reader = find_format(listed.format)
-    files = [(info.path, info.size, info.version) for info in (listed.file, *listed.companions.values())]
     for_packing = for_packing and isinstance(reader, TokenFormat)
     reading = reader.name, reader.version, reader.options, reader.as_released, for_packing
-    return records.cache_key(_RECORD_VERSION, files, *reading)
+    return records.cache_key(_RECORD_VERSION, _versions(listed), *reading)
 
 
 @lru_cache(256)  # thousands of shards then share one object

@@ -20,6 +20,7 @@ from riffle_server.storage.pool import Pool
 _DESCRIPTORS = Pool(capacity=128)
 _MAPS = Pool(capacity=4096)  # a map holds no descriptor
 _CAN_ADVISE = hasattr(os, "posix_fadvise")
+_FIRST_TRUE_TIME = 347_155_200  # 1981. Reproducible builds give every file one earlier time, which tells nothing
 _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG}
 
 
@@ -62,7 +63,7 @@ class LocalFile(RangedFile):
     def __init__(self, info: FileInfo) -> None:
         super().__init__(info)
         self._disk_path = disk_path(info.path)
-        self._key = (self._disk_path, info.version)
+        self._key = (self._disk_path, info.version, info.inode)
 
     @property
     def is_local(self) -> bool:
@@ -70,7 +71,7 @@ class LocalFile(RangedFile):
 
     def check(self) -> None:
         status = _status(self.info.path)
-        if status is None or _version(status) != self.info.version:
+        if status is None or not self._is_same(status):
             self._release()
             raise self._changed(vanished=status is None)
 
@@ -122,9 +123,12 @@ class LocalFile(RangedFile):
         # Without O_NONBLOCK, a pipe put in the file's place would block for ever.
         descriptor = _Descriptor(os.open(self._disk_path, os.O_RDONLY | os.O_NONBLOCK))
         COUNTERS.add(opens=1, open_seconds=time.perf_counter() - began)
-        if _version(os.fstat(descriptor.number)) != self.info.version:
+        if not self._is_same(os.fstat(descriptor.number)):
             raise self._changed()
         return descriptor
+
+    def _is_same(self, status: os.stat_result) -> bool:
+        return status.st_ino == self.info.inode and _version(status) == self.info.version
 
     def _release(self) -> None:
         _DESCRIPTORS.discard(self._key)
@@ -188,11 +192,12 @@ def _status(path: str) -> os.stat_result | None:
 def _describe(path: str, status: os.stat_result) -> FileInfo:
     if not stat.S_ISREG(status.st_mode):
         raise DataError(f"{path} is a pipe, socket or device, which cannot be read twice. Save its data to a file.")
-    return FileInfo(path, status.st_size, _version(status), status.st_mtime)
+    return FileInfo(path, status.st_size, _version(status), status.st_mtime, status.st_ino)
 
 
 def _version(status: os.stat_result) -> str:
-    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ino}"
+    version = f"{status.st_size}-{status.st_mtime_ns}"
+    return version if status.st_mtime >= _FIRST_TRUE_TIME else f"{version}-{status.st_ino}"
 
 
 def _fault(path: str, error: OSError) -> RiffleError:
