@@ -28,6 +28,8 @@ class S3Proxy:
         self.delay_seconds = delay_seconds
         self.expired_keys = set()
         self.throttled_names = set()  # objects whose every request is refused
+        self.may_list = True  # without, a missing key is 403, as in Amazon's S3
+        self.refusals = {}  # by an object's name: the status, code and message that a GET of it gets
         self.on_write = lambda path, is_stored: True  # called before and after each PUT; False drops the request
         self.requests = 0
         self.bytes_sent = 0  # of bodies that came from the server
@@ -104,6 +106,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.refuse(400, "ExpiredToken")
         if fault == "throttle":
             return self.refuse(503, "SlowDown")
+        if self.command == "GET" and (refusal := proxy.refusals.get(self.path.rpartition("/")[2])):
+            return self.refuse(*refusal)
         if fault == "reset" or (self.command == "PUT" and not proxy.on_write(self.path, False)):
             return self.reset()
         if fault == "delay":
@@ -111,6 +115,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.upstream.request(self.command, self.path, body or None, dict(self.headers))
         response = self.upstream.getresponse()
         content = response.read()
+        if not proxy.may_list and (response.status == 404 or "list-type=" in self.path):
+            return self.refuse(403, "AccessDenied")
         if self.command == "PUT" and not proxy.on_write(self.path, True):
             return self.reset()
         headers = {name.title(): value for name, value in response.getheaders()}
@@ -125,8 +131,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
-    def refuse(self, status, code):
-        content = f"<Error><Code>{code}</Code><Message>From the proxy.</Message></Error>".encode()
+    def refuse(self, status, code, message="From the proxy."):
+        content = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
         self.answer(status, {"Content-Type": "application/xml", "Content-Length": len(content)}, content)
 
     def reset(self):

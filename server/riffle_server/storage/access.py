@@ -72,5 +72,10 @@ class Storage:
         remember_url(path)
         place = origin(path)
         if place not in self._remotes:
-            self._remotes[place] = connect(protocol, path, self._options)
+            if protocol == "hf" and place != "hf://buckets":
+                from riffle_server.storage.backends.hub import Hub
+
+                self._remotes[place] = Hub(self._options)  # not shared: each listing pins its own commits
+            else:
+                self._remotes[place] = connect(protocol, path, self._options)
         return self._remotes[place]

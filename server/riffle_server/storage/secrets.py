@@ -9,7 +9,13 @@ from urllib.parse import quote, unquote
 HIDDEN = "***"
 _SHORTEST = 4  # hiding anything shorter would garble ordinary words, and so give the value away
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|credential|auth(?!or$)|cookie|signature|connection_string", re.I)
-_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN")
+_SECRET_VARIABLES = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_SECURITY_TOKEN",
+    "HF_TOKEN",
+)
 _USER_INFO = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _QUERY = re.compile(r"""(https?://[^\s?]+\?)[^\s"']*[^\s"':,.)]""", re.I)
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import ssl
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -16,7 +19,7 @@ import pyarrow as pa
 
 from riffle import DataError, RecipeError, Unavailable
 from riffle_server.storage.backends.ranged import RangedFile
-from riffle_server.storage.backends.retry import Fault, Kind, kind_of_status, retrying
+from riffle_server.storage.backends.retry import RESTORE, Fault, Kind, answered, kind_of_status, retrying
 from riffle_server.storage.files import File, FileInfo
 from riffle_server.storage.secrets import redact, redact_path
 
@@ -43,7 +46,7 @@ class Filesystem:
 
     def stat(self, path: str, *, listing: bool = True) -> FileInfo | None:
         entry = self._call(partial(self._fs.info, path), "read", path, listing=listing)
-        return None if entry is None or entry["type"] == "directory" else _describe(path, entry)
+        return None if entry is None or entry["type"] == "directory" else describe(path, entry)
 
     def is_folder(self, path: str) -> bool:
         entry = self._call(partial(self._fs.info, path), "list", path, listing=True)
@@ -63,16 +66,11 @@ class Filesystem:
 
     def read(self, file: File, start: int, stop: int) -> bytes | None:
         def attempt() -> bytes:
-            data: bytes = self._fs.cat_file(file.info.path, start=start, end=stop)
-            if len(data) == file.size:  # a server that ignores ranges
-                return data[start:stop]
-            if len(data) != stop - start:
-                raise Fault(Kind.PASSING, f"the answer had {len(data):,} of {stop - start:,} bytes")
-            return data
+            return only_range(self._fs.cat_file(file.info.path, start=start, end=stop), file.size, start, stop)
 
         def checked() -> bytes | None:
             try:
-                data = _sorting_faults(attempt)
+                data = sorting_faults(attempt)
             except Fault as fault:
                 if fault.kind is not Kind.UNREACHABLE:
                     file.check()  # a shorter version explains a short or refused range
@@ -113,10 +111,10 @@ class Filesystem:
             if entry["type"] == "link":
                 yield name, self.stat(base + name)
             else:
-                yield name, None if entry["type"] == "directory" else _describe(base + name, entry)
+                yield name, None if entry["type"] == "directory" else describe(base + name, entry)
 
     def _call(self, action: Callable[[], T], verb: str, path: str, *, listing: bool = False) -> T | None:
-        return retrying(partial(_sorting_faults, action), verb, path, listing=listing)
+        return retrying(partial(sorting_faults, action), verb, path, listing=listing)
 
 
 class Web(Filesystem):
@@ -126,10 +124,13 @@ class Web(Filesystem):
         import aiohttp
 
         timeout = aiohttp.ClientTimeout(sock_connect=5, sock_read=15)
-        settings = {
+        settings: dict[str, Any] = {
             "headers": {"Accept-Encoding": "identity", **options.get("headers", {})},
-            "client_kwargs": {"timeout": timeout, **options.get("client_kwargs", {})},
+            # With `trust_env`, aiohttp follows HTTPS_PROXY and NO_PROXY as other tools do.
+            "client_kwargs": {"timeout": timeout, "trust_env": True, **options.get("client_kwargs", {})},
         }
+        if protocol == "https" and "ssl" not in options and (bundle := os.environ.get("REQUESTS_CA_BUNDLE")):
+            settings["ssl"] = _trusting(bundle)
         super().__init__(protocol, url, {**options, **settings})
 
     def stat(self, path: str, *, listing: bool = True) -> FileInfo | None:
@@ -171,7 +172,24 @@ class FilesystemFile(RangedFile):
         return pa.py_buffer(data)
 
 
-def _sorting_faults(action: Callable[[], T]) -> T | None:
+def only_range(data: bytes, file_size: int, start: int, stop: int) -> bytes:
+    if len(data) == file_size:  # a server that ignores ranges
+        return data[start:stop]
+    if len(data) != stop - start:
+        raise Fault(Kind.PASSING, f"the answer had {len(data):,} of {stop - start:,} bytes")
+    return data
+
+
+def _trusting(bundle: str) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    try:
+        context.load_verify_locations(**{"capath" if Path(bundle).is_dir() else "cafile": bundle})
+    except OSError as error:
+        raise RecipeError(f"Cannot use REQUESTS_CA_BUNDLE, {bundle}: {error}. Correct or unset it.") from None
+    return context
+
+
+def sorting_faults(action: Callable[[], T]) -> T | None:
     """One attempt. None if the file is missing."""
     try:
         return action()
@@ -181,12 +199,22 @@ def _sorting_faults(action: Callable[[], T]) -> T | None:
         # Over HTTP, fsspec reports every failure as a missing file, and gives the real one as the cause.
         hidden = isinstance(raised, FileNotFoundError) and _is_from_aiohttp(raised.__cause__)
         error = raised.__cause__ if hidden else raised
-        status = getattr(error, "status", None) or getattr(error, "code", None)
+        status = _first_of(error, "status", "status_code", "code") or _first_of(
+            _first_of(error, "response"), "status_code"
+        )
         if isinstance(error, FileNotFoundError | NotADirectoryError) or status in (404, 410):
             return None
         if isinstance(status, int) and status >= 400:
-            raise Fault(kind_of_status(status), f"the server answered {status}") from None
+            cause = answered("the server", status, _first_of(error, "server_message", "message"))
+            if _first_of(error, "error_code") in ("BlobArchived", "BlobBeingRehydrated"):  # Azure's 409s that last
+                raise Fault(Kind.REFUSED, f"{cause} {RESTORE}") from None
+            raise Fault(kind_of_status(status), cause) from None
         raise Fault(_kind(error), f"{type(error).__name__}: {error}") from None
+
+
+def _first_of(value: object, *names: str) -> Any:
+    """Each library has its own names for the parts of an error."""
+    return next(filter(lambda part: part is not None, (getattr(value, name, None) for name in names)), None)
 
 
 def _is_from_aiohttp(error: BaseException | None) -> bool:
@@ -201,13 +229,14 @@ def _kind(error: BaseException | None) -> Kind:
     return Kind.LASTING if isinstance(error, NotImplementedError | TypeError | ValueError) else Kind.PASSING
 
 
-def _describe(path: str, entry: Mapping[str, Any]) -> FileInfo:
+def describe(path: str, entry: Mapping[str, Any]) -> FileInfo:
     if entry.get("size") is None:
         raise DataError(
             f"The server does not tell the size of {redact_path(path)}. Download the file and use the copy."
         )
     modified = _seconds(next((entry[name] for name in _TIMES if entry.get(name)), 0))
-    tag = next((entry[name] for name in _TAGS if entry.get(name)), modified)
+    tag = str(next((entry[name] for name in _TAGS if entry.get(name)), modified))
+    tag = tag.removeprefix("W/").strip('"')  # Azure quotes an ETag in a header, but not in a listing
     return FileInfo(path, int(entry["size"]), f"{entry['size']}-{tag}", modified)
 
 

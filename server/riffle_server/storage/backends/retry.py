@@ -19,21 +19,24 @@ _DEFAULT_PATIENCE = 60.0
 _LISTING_PATIENCE = 3.0  # an endpoint that cannot be reached for a listing is most often misspelt
 _DENIALS = 3  # some stores answer a plain 403 to a key that is being replaced
 _FIRST_WAIT, _LONGEST_WAIT = 0.02, 1.0
+RESTORE = "Restore the file from the store's archive, or copy it to a storage class that can be read at once."
 
 
 class Kind(enum.Enum):
     PASSING = enum.auto()  # throttling, 5xx, resets, short bodies, expired credentials
     UNREACHABLE = enum.auto()
     DENIED = enum.auto()
+    REFUSED = enum.auto()  # for a reason that other credentials would not cure. The cause holds the fix
     LASTING = enum.auto()
 
 
 class Fault(Exception):
     """One failed attempt."""
 
-    def __init__(self, kind: Kind, cause: str) -> None:
+    def __init__(self, kind: Kind, cause: str, code: str = "") -> None:
         super().__init__(cause)
         self.kind = kind
+        self.code = code  # the store's name for it
 
 
 def patience() -> float:
@@ -62,7 +65,7 @@ def retrying(attempt: Callable[[], T], verb: str, path: str, *, listing: bool = 
         waited = time.monotonic() - began
         allowed = min(patience(), _LISTING_PATIENCE) if listing and kind is Kind.UNREACHABLE else patience()
         denials += kind is Kind.DENIED
-        if kind is Kind.LASTING or denials >= _DENIALS or waited >= allowed:
+        if kind in (Kind.LASTING, Kind.REFUSED) or denials >= _DENIALS or waited >= allowed:
             final = _give_up(kind, f"Cannot {verb} {redact_path(path)}: {redact(cause).rstrip('.')}.", waited)
             break
         COUNTERS.add(retries=int(counted))
@@ -74,9 +77,17 @@ def retrying(attempt: Callable[[], T], verb: str, path: str, *, listing: bool = 
 def _give_up(kind: Kind, what: str, waited: float) -> RiffleError:
     if kind is Kind.DENIED:
         return AccessDenied(f"{what} Check the credentials, or set `storage: {{anon: true}}` for a public bucket.")
+    if kind is Kind.REFUSED:
+        return AccessDenied(what)
     if kind is Kind.PASSING:
         return Unavailable(f"{what} Gave up after {waited:.0f} s. Try again, or raise RIFFLE_STORAGE_PATIENCE.")
     return Unavailable(f"{what} Check the address, the `storage` options and the network.")
+
+
+def answered(who: str, status: object, message: object) -> str:
+    """The cause of a fault, as a sentence in the store's own words."""
+    words = str(message or "").strip().partition("\n")[0][:500].rstrip(".")
+    return f"{who} answered {status}: {words}." if words else f"{who} answered {status}."
 
 
 def kind_of_status(status: int) -> Kind:

@@ -10,10 +10,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from riffle import AccessDenied
 from riffle_server.storage.backends.ranged import RangedFile
 from riffle_server.storage.backends.retry import Fault, Kind, retrying
 from riffle_server.storage.backends.s3_session import Missing, Replaced, S3Session
-from riffle_server.storage.files import File, FileInfo
+from riffle_server.storage.files import File, FileInfo, MaybeMissing
 
 _BUCKET_AND_KEY = re.compile(r"\w+://(arn:[^/]*:accesspoint/[^/]+|[^/]*)/?(.*)", re.S)
 _FOLDER_MARKERS = ("/", "_$folder$")
@@ -22,21 +23,26 @@ _FOLDER_MARKERS = ("/", "_$folder$")
 class S3:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._session = S3Session(options)
+        self._unlistable: set[str] = set()  # folders
 
     def stat(self, path: str, *, listing: bool = True) -> FileInfo | None:
-        bucket, key = _split(path)
+        key = _split(path)[1]
         if not key or key.endswith("/"):
             return None
         try:
-            head = retrying(partial(self._head, bucket, key), "read", path, listing=listing)
+            head = retrying(partial(self._head, path, listing), "read", path, listing=listing)
         except Missing:
             return None
-        if not head["ContentLength"] and self.is_folder(path):  # an empty object that marks a folder
-            return None
+        with contextlib.suppress(MaybeMissing):
+            if not head["ContentLength"] and self.is_folder(path):  # an empty object that marks a folder
+                return None
         return _describe(path, head["ContentLength"], head)
 
     def is_folder(self, path: str) -> bool:
-        page = next(self._pages(path, MaxKeys=1), None)
+        try:
+            page = next(self._pages(path, MaxKeys=1), None)
+        except AccessDenied as denial:
+            raise MaybeMissing(str(denial)) from None
         return page is not None and (bool(page.get("Contents")) or not _split(path)[1])
 
     def walk(self, folder: str, depth: int | None, skip: Callable[[str], bool]) -> Iterator[FileInfo]:
@@ -99,16 +105,34 @@ class S3:
             return False
         return True
 
-    def _head(self, bucket: str, key: str) -> Any:
+    def _head(self, path: str, listing: bool) -> Any:
+        bucket, key = _split(path)
         try:
             return self._session.call("head_object", Bucket=bucket, Key=key)
         except Fault as fault:
             if fault.kind not in (Kind.DENIED, Kind.LASTING):
                 raise
         # An answer to HEAD has no body, so only a GET can tell an expired key from a wrong one.
-        with contextlib.suppress(Replaced):
-            self._session.get(Bucket=bucket, Key=key, Range="bytes=0-0")
+        try:
+            with contextlib.suppress(Replaced):
+                self._session.get(Bucket=bucket, Key=key, Range="bytes=0-0")
+        except Fault as fault:
+            if listing and fault.code == "AccessDenied" and not self._may_list(path.rpartition("/")[0]):
+                raise MaybeMissing(
+                    f"Cannot read {path}: {fault} Without s3:ListBucket, it answers so for a missing file too. Check "
+                    "the path and the credentials, or set `storage: {anon: true}` for a public bucket."
+                ) from None
+            raise
+        self._session.renew(least_age=0)  # the GET may have found newer credentials than the HEAD had
         return self._session.call("head_object", Bucket=bucket, Key=key)
+
+    def _may_list(self, folder: str) -> bool:
+        if folder not in self._unlistable:
+            try:
+                self.is_folder(folder)
+            except MaybeMissing:
+                self._unlistable.add(folder)
+        return folder not in self._unlistable
 
     def _pages(self, folder: str, **parameters: Any) -> Iterator[Any]:
         bucket, prefix = _split(folder if folder.endswith("/") else folder + "/")

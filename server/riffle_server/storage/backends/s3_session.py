@@ -22,7 +22,7 @@ from fsspec.asyn import sync
 from s3fs import S3FileSystem
 
 from riffle import RecipeError
-from riffle_server.storage.backends.retry import Fault, Kind, kind_of_status
+from riffle_server.storage.backends.retry import RESTORE, Fault, Kind, answered, kind_of_status
 from riffle_server.storage.secrets import redact, remember
 
 _CONFIG = {
@@ -36,7 +36,10 @@ _CONFIG = {
 _LOADER = Session().get_component("data_loader")  # parses S3's model once, not for each session
 _RENEWAL_SECONDS = 0.02  # between two searches for credentials, however many threads were refused
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
-_PASSING = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException", "IncompleteBody", "BadDigest"}
+_PASSING = {
+    *("RequestTimeout", "IncompleteBody", "BadDigest"),
+    *("SlowDown", "Throttling", "ThrottlingException", "KMS.ThrottlingException"),
+}
 _DENIED = {"InvalidToken", "InvalidAccessKeyId", "AccessDenied"}
 
 _CLIENT_OPTIONS = {  # as `client_kwargs` spells them, which wins if it has them too
@@ -101,9 +104,11 @@ class S3Session:
         with self._lock:
             if connect not in self._clients:
                 try:
-                    self._clients[connect], self._connected = connect(self._options), time.monotonic()
+                    self._clients[connect] = connect(self._options)
                 except (TypeError, ValueError, AttributeError) as error:
                     raise RecipeError(f"Cannot use S3: {redact(str(error))}. Correct `storage`.") from None
+                if len(self._clients) == 1:
+                    self._connected = time.monotonic()
             return self._clients[connect]
 
     @contextlib.contextmanager
@@ -122,10 +127,10 @@ class S3Session:
             case exceptions.ClientError():
                 return self._refusal(error.response)
             case exceptions.NoCredentialsError() | exceptions.PartialCredentialsError():
-                self._renew()
+                self.renew()
                 return Fault(Kind.DENIED, str(error))
             case exceptions.CredentialRetrievalError():
-                self._renew()  # the message is left out: it quotes a program's output
+                self.renew()  # the message is left out: it quotes a program's output
                 return Fault(Kind.PASSING, "the provider of AWS credentials failed")
             case exceptions.ConnectionError() | exceptions.ReadTimeoutError():
                 return Fault(Kind.UNREACHABLE, str(error))
@@ -135,7 +140,7 @@ class S3Session:
                 return RecipeError(f"Cannot use S3: {redact(str(error))}. Correct `path` or `storage`.")
             case exceptions.BotoCoreError():
                 return Fault(Kind.LASTING, str(error))
-        self._renew()  # botocore lets through the errors of its parsers, urllib3 and credential refreshes
+        self.renew()  # botocore lets through the errors of its parsers, urllib3 and credential refreshes
         return Fault(Kind.PASSING, f"{type(error).__name__}: {str(error)[:200]}")
 
     def _refusal(self, answer: Mapping[str, Any]) -> Exception:
@@ -145,16 +150,22 @@ class S3Session:
             return Missing(code)
         if status in (412, 416):
             return Replaced()
-        cause = f"S3 answered {status} {code}" if code != str(status) else f"S3 answered {status}"
+        message = answer.get("Error", {}).get("Message") or ""
+        cause = answered("S3", status if code == str(status) else f"{status} {code}", message)
         kind = Kind.DENIED if code in _DENIED else kind_of_status(status)
+        if code == "InvalidObjectState":
+            return Fault(Kind.REFUSED, f"{cause} {RESTORE}")
+        if status < 500 and code not in _PASSING and (code.startswith("KMS.") or "kms:" in message):
+            return Fault(Kind.REFUSED, f"{cause} Enable its KMS key, and let these credentials use it.")
         if kind is Kind.DENIED or code in _EXPIRED:
-            self._renew()
-        return Fault(Kind.PASSING if code in _EXPIRED or code in _PASSING else kind, cause)
+            # Without leave to list, every missing key is a plain denial, and a new session for each would be slow.
+            self.renew(1.0 if code in ("AccessDenied", "403") else _RENEWAL_SECONDS)
+        return Fault(Kind.PASSING if code in _EXPIRED or code in _PASSING else kind, cause, code)
 
-    def _renew(self) -> None:
+    def renew(self, least_age: float = _RENEWAL_SECONDS) -> None:
         """A session reads the credentials file and runs `credential_process` only once, so the next call makes anew."""
         with self._lock:
-            if time.monotonic() - self._connected > _RENEWAL_SECONDS:
+            if time.monotonic() - self._connected > least_age:
                 self._clients.clear()
 
 

@@ -12,7 +12,7 @@ import trustme
 from riffle import AccessDenied, RecipeError, Unavailable
 from riffle_server.storage.access import Storage
 from riffle_server.storage.counters import COUNTERS
-from riffle_server.storage.files import FileChanged
+from riffle_server.storage.files import FileChanged, MaybeMissing
 from tests.support.s3 import KEY, SECRET, SPARE_KEY, SPARE_SECRET
 from tests.support.s3_proxy import FAULTS, S3Proxy
 
@@ -185,19 +185,54 @@ def test_a_missing_bucket_holds_nothing(s3):
     )
 
 
-def test_reads_over_tls_trust_only_the_given_authority(s3, url, tmp_path, monkeypatch):
+@pytest.mark.parametrize("given_by", ["verify", "AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE"])
+def test_reads_over_tls_trust_only_the_given_authority(s3, url, tmp_path, monkeypatch, given_by):
     trusted = trustme.CA()
     trusted.cert_pem.write_to_path(tmp_path / "ca.pem")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     trusted.issue_cert("127.0.0.1").configure_cert(context)
     with S3Proxy(s3, tls=context) as proxy:
-        file = opened(url, proxy.options | {"verify": str(tmp_path / "ca.pem")})
+        monkeypatch.delenv("AWS_CA_BUNDLE", raising=False)
+        if given_by == "verify":
+            proxy.options["verify"] = str(tmp_path / "ca.pem")
+        else:
+            monkeypatch.setenv(given_by, str(tmp_path / "ca.pem"))
+        file = opened(url, proxy.options)
         assert [file.read(n, 150_000).to_pybytes() for n in range(3)] == [DATA[n:150_000] for n in range(3)]
         trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
         proxy.rates["reset"] = 1  # ends the connection that was made on trust
         monkeypatch.setenv("RIFFLE_STORAGE_PATIENCE", "0.1")
         with pytest.raises(Unavailable, match="CERTIFICATE_VERIFY_FAILED"):
             file.read(0, 10)
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message", "fix"),
+    [
+        (403, "InvalidObjectState", "The operation is not valid for the storage class", "Restore"),
+        (403, "AccessDenied", "User: me is not authorized to perform: kms:Decrypt on this key", "KMS key"),
+        (400, "KMS.DisabledException", "The key is disabled", "KMS key"),
+    ],
+)
+def test_an_archived_or_locked_object_is_refused_at_once_in_the_stores_words(proxy, url, status, code, message, fix):
+    file = opened(url, proxy.options)
+    proxy.refusals["shard.bin"], before = (status, code, message), proxy.requests
+    with pytest.raises(AccessDenied, match=f"{url}.*{message}.*{fix}") as caught:
+        file.read(0, 10)
+    assert "Check the credentials" not in str(caught.value)
+    assert proxy.requests == before + 1
+    proxy.refusals.clear()
+    assert file.read(0, 10).to_pybytes() == DATA[:10]
+
+
+def test_without_leave_to_list_a_denied_key_may_be_missing(s3, proxy, url):
+    proxy.may_list = False
+    storage = Storage(proxy.options)
+    s3.put(f"{url}.empty", b"")
+    assert (storage.stat(url).size, storage.stat(f"{url}.empty").size) == (len(DATA), 0)
+    for look in (storage.stat, storage.is_folder):
+        with pytest.raises(MaybeMissing, match=f"{url}.absent"):
+            look(f"{url}.absent")
 
 
 def test_passing_faults_change_no_byte_over_plain_http(s3, proxy, url):

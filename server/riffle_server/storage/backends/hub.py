@@ -1,0 +1,126 @@
+"""Files in a repository of the Hugging Face hub.
+
+A listing pins the commit that its branch is at, and reads name that commit. So a later push changes no running stream.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from riffle import RecipeError
+from riffle_server.storage.backends.filesystem import describe, only_range, sorting_faults
+from riffle_server.storage.backends.ranged import RangedFile
+from riffle_server.storage.backends.retry import Fault, Kind, answered, retrying
+from riffle_server.storage.files import File, FileInfo
+
+try:
+    from huggingface_hub import HfApi, HfFileSystem, get_session, hf_hub_url
+    from huggingface_hub.utils import GatedRepoError, build_hf_headers, hf_raise_for_status
+except ImportError:
+    raise RecipeError("hf:// paths need huggingface_hub. Install it: pip install huggingface_hub") from None
+
+T = TypeVar("T")
+
+_TIMEOUT_SECONDS = 15
+_GATED = (
+    "Ask for access on the repository's page, and set HF_TOKEN to a token of that account where the files are read."
+)
+
+
+class Hub:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._fs = HfFileSystem(**{**options, "skip_instance_cache": True})  # it never forgets what it has listed
+        self._api = HfApi(endpoint=options.get("endpoint"), token=options.get("token"))
+        self._commits: dict[tuple[str, str, str], str] = {}  # by the repository's type and name, and the revision
+
+    def stat(self, path: str) -> FileInfo | None:
+        entry = _call(partial(self._entry, path), "read", path)
+        return None if entry is None or entry["type"] == "directory" else self._describe(path, entry)
+
+    def is_folder(self, path: str) -> bool:
+        entry = _call(partial(self._entry, path), "list", path)
+        return entry is not None and entry["type"] == "directory"
+
+    def walk(self, folder: str, depth: int | None, skip: Callable[[str], bool]) -> Iterator[FileInfo]:
+        def entries() -> dict[str, Any]:
+            root = self._pinned(folder) + "/"
+            found = self._fs.find(root, maxdepth=depth, detail=True)
+            return {name.removeprefix(root): entry for name, entry in found.items() if name.startswith(root)}
+
+        if self.is_folder(folder):
+            for name, entry in (_call(entries, "list", folder) or {}).items():
+                if not any(map(skip, name.split("/"))):
+                    yield self._describe(f"{folder.rstrip('/')}/{name}", entry)
+
+    def file(self, info: FileInfo) -> File:
+        return HubFile(info, self._api.token)
+
+    def _entry(self, path: str) -> Mapping[str, Any]:
+        entry: Mapping[str, Any] = self._fs.info(self._pinned(path))
+        return entry
+
+    def _pinned(self, path: str) -> str:
+        """The path as HfFileSystem spells it, with a commit in place of its revision."""
+        found: Any = self._fs.resolve_path(path)
+        key = found.repo_type, found.repo_id, found.revision
+        if key not in self._commits:
+            facts = self._api.repo_info(
+                found.repo_id, repo_type=found.repo_type, revision=found.revision, timeout=_TIMEOUT_SECONDS
+            )
+            self._commits[key] = str(facts.sha)
+        kind = "" if found.repo_type == "model" else f"{found.repo_type}s/"
+        return f"{kind}{found.repo_id}@{self._commits[key]}/{found.path_in_repo}".rstrip("/")
+
+    def _describe(self, path: str, entry: Mapping[str, Any]) -> FileInfo:
+        at: Any = self._fs.resolve_path(entry["name"])
+        endpoint = self._api.endpoint
+        url = hf_hub_url(at.repo_id, at.path_in_repo, repo_type=at.repo_type, revision=at.revision, endpoint=endpoint)
+        return replace(describe(path, entry), pinned_url=url)
+
+
+class HubFile(RangedFile):
+    def __init__(self, info: FileInfo, token: str | bool | None) -> None:
+        super().__init__(info)
+        self._token = token
+
+    @property
+    def is_local(self) -> bool:
+        return False
+
+    def check(self) -> None:
+        """A commit never changes."""
+
+    def _fetch(self, start: int, stop: int) -> pa.Buffer:
+        # HfFileSystem's own reads fetch ahead, and have retries of their own.
+        def attempt() -> bytes:
+            wanted = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+            headers = build_hf_headers(token=self._token) | wanted
+            answer = get_session().get(self.info.pinned_url, headers=headers, timeout=_TIMEOUT_SECONDS)
+            hf_raise_for_status(answer)
+            return only_range(answer.content, self.size, start, stop)
+
+        data = _call(attempt, "read", self.path, counted=True)
+        if data is None:  # the repository, or this part of its history, was deleted
+            raise self._changed(vanished=True)
+        return pa.py_buffer(data)
+
+
+def _call(action: Callable[[], T], verb: str, path: str, *, counted: bool = False) -> T | None:
+    """None if the file is missing."""
+
+    def attempt() -> T:
+        try:
+            return action()
+        except (GatedRepoError, FileNotFoundError) as raised:
+            error = raised.__cause__ if isinstance(raised, FileNotFoundError) else raised
+            if not isinstance(error, GatedRepoError):
+                raise
+            cause = answered("the hub", error.response.status_code, error.server_message)
+            raise Fault(Kind.REFUSED, f"{cause} {_GATED}") from None
+
+    return retrying(partial(sorting_faults, attempt), verb, path, listing=not counted, counted=counted)
