@@ -18,6 +18,7 @@ from tests.server.service.helpers import (
     status,
     take,
     write_recipes,
+    write_rows,
 )
 from tests.support.servers import run_riffle, write_recipe
 
@@ -27,6 +28,17 @@ def test_a_certificate_that_cannot_be_used_gives_one_line(tmp_path):
     result = run_riffle("serve", write_recipes(tmp_path, "mix"), *flags)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
     assert result.stderr.startswith("RecipeError: cannot use --tls-cert")
+
+
+def test_a_folder_of_data_is_refused_and_served_once_it_has_the_recipe_that_the_error_gives(tmp_path, serve):
+    write_rows(tmp_path / "data" / "train" / "a.jsonl", range(2))
+    result = run_riffle("serve", tmp_path / "data", "--listen", "127.0.0.1:0")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.startswith("RecipeError: there is no recipe in")
+    advice = result.stderr.split("mix.yaml with `")[1].partition("`")[0]
+    (tmp_path / "data" / "mix.yaml").write_text(advice.replace("PATH_TO_DATA", "train"))
+    with riffle.Stream("mix", 2, server=serve(tmp_path / "data").address) as stream:
+        assert sorted(take(stream, 1)) == ["web-0", "web-1"]
 
 
 def test_a_live_unix_socket_is_not_stolen_and_a_dead_one_is_taken_over(tmp_path, tmp_path_factory, serve):

@@ -21,6 +21,8 @@ from riffle_server.recipe.values import Recipe
 from riffle_server.service.requests import check_name
 from riffle_server.storage.secrets import redact_path
 
+_MAX_RECIPE_BYTES = 16 << 20
+
 
 @dataclass(frozen=True, slots=True)
 class Located:
@@ -45,6 +47,12 @@ class ServedRecipes:
                 raise RecipeError(f"{path} does not exist. Name a recipe file, or a folder of them.")
             if path.is_file():
                 self.locate(pb.RecipeRef(name=path.name), lambda name: True).load()
+        if not any(_may_be_recipe(path) for paths in self.files().values() for path in paths):
+            raise RecipeError(
+                f"there is no recipe in {', '.join(map(str, self._paths))}. A recipe is a .yaml, .yml or .json file "
+                "with `sources`, and a server takes no path to data. Write one, such as mix.yaml with "
+                "`sources: [PATH_TO_DATA]`, and serve it or its folder."
+            )
 
     def files(self) -> dict[str, list[Path]]:
         found: dict[str, list[Path]] = {}
@@ -125,10 +133,22 @@ def recipe_at(path: str, text: bytes | None = None) -> Recipe:
     file = local_path(path)
     suffix = file.suffix.lower()
     if text is None and suffix in RECIPE_SUFFIXES and file.is_file():
-        text = _read(file, 16 << 20)
-    if text is not None and (is_recipe_text(text) or (suffix != ".json" and _is_meant_as_recipe(text))):
+        text = _read(file, _MAX_RECIPE_BYTES)
+    if text is not None and _is_recipe(text, suffix):
         return _parse(text, str(file.parent), recipe_name(file.name), file.name)
     return recipe_for_data(path)
+
+
+def _may_be_recipe(path: Path) -> bool:
+    """Folders of data hold such files too: dataset_info.json, or shards of JSON."""
+    try:
+        return _is_recipe(_read(path, _MAX_RECIPE_BYTES), path.suffix.lower())
+    except RecipeError:  # whoever opens it is told why it cannot be read
+        return True
+
+
+def _is_recipe(text: bytes, suffix: str) -> bool:
+    return is_recipe_text(text) or (suffix != ".json" and _is_meant_as_recipe(text))
 
 
 def _is_meant_as_recipe(yaml: bytes) -> bool:

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from riffle import RecipeError
@@ -5,6 +7,7 @@ from riffle.v1 import riffle_pb2 as pb
 from riffle_server.recipe.parse import recipe_for_data
 from riffle_server.service.access.recipes import ServedRecipes, recipe_at
 from tests.server.service.helpers import write_recipes
+from tests.support.servers import write_recipe
 
 
 @pytest.mark.parametrize(
@@ -43,3 +46,40 @@ def test_a_yaml_mapping_is_a_recipe_however_wrong_its_keys(tmp_path):
     (path := tmp_path / "mix.yaml").write_text("---\nsorces:\n- a.jsonl\n")
     with pytest.raises(RecipeError, match="Did you mean 'sources'"):
         recipe_at(str(path))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {},
+        {"train.jsonl": '{"a": 1}', "dataset_info.json": '{"features": {}}', "rows.json": '[{"sources": 1}]'},
+        {"shards.yaml": "- s3://b/a", "empty.yaml": "", ".hidden.yaml": "sources: [a]", "mix.yaml.txt": "sources: [a]"},
+    ],
+    ids=["empty", "data", "near misses"],
+)
+def test_a_folder_without_a_recipe_is_not_served(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(RecipeError, match=f"there is no recipe in {tmp_path}"):
+        ServedRecipes([tmp_path])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(("name", "text"), [("MIX.JSON", '{"sources": ["a"]}'), ("a/mix.yml", "sorces:\r\n- a")])
+def test_one_recipe_in_any_folder_is_enough_even_if_it_is_broken(tmp_path, name, text, encoding):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "recipes" / "a").mkdir(parents=True)
+    (tmp_path / "recipes" / name).write_text(text, encoding)
+    assert list(ServedRecipes([tmp_path / "empty", tmp_path / "recipes"]).files()) == [name.partition(".")[0]]
+
+
+def test_recipes_that_are_mounted_as_a_kubernetes_config_map_are_served(tmp_path):
+    write_recipe(tmp_path / "..2026_01_01" / "mix.yaml", {"sources": ["a"]})
+    (tmp_path / "..data").symlink_to("..2026_01_01")
+    (tmp_path / "mix.yaml").symlink_to("..data/mix.yaml")
+    assert list(ServedRecipes([tmp_path]).files()) == ["mix"]
+
+
+@pytest.mark.parametrize("deployment", ["compose", "kubernetes"])
+def test_the_recipes_that_ship_for_deployments_are_served(deployment):
+    assert list(ServedRecipes([Path(__file__).parents[4] / "deploy" / deployment / "recipes"]).files()) == ["mix"]
