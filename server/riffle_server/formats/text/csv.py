@@ -16,7 +16,7 @@ from riffle_server.formats.base import Piece, Scan
 from riffle_server.formats.schema import WRITTEN_AS_TEXT
 from riffle_server.formats.text.csv_header import HEAD_BYTES, Header, HeaderOptions, column_names, find_header
 from riffle_server.formats.text.csv_records import Dialect
-from riffle_server.formats.text.csv_table import QuotesMayBeText, Splitter
+from riffle_server.formats.text.csv_splitter import QuotesMayBeText, Splitter
 from riffle_server.formats.text.csv_types import TYPE_NAMES, Cells, type_of
 from riffle_server.formats.text.text_file import FindEdge, Run, TextFile
 from riffle_server.formats.text.text_format import COMMON_OPTIONS, TextFormat, piece_of
@@ -76,9 +76,9 @@ class Csv(TextFormat):
     def parse(self, path: str, data: pa.Buffer, scan: Scan, columns: Sequence[str]) -> pa.Table:
         """Takes the types from `scan.schema`, so a column that is text there comes as it was written."""
         names = scan.details["names"]
-        places = {name: index for index, name in enumerate(names)}
+        indexes = {name: index for index, name in enumerate(names)}
         schema = pa.schema([scan.schema.field(column) for column in dict.fromkeys(columns)])
-        wanted = [places[column] for column in schema.names]
+        wanted = [indexes[column] for column in schema.names]
         splitter = Splitter(path, _dialect(*scan.details["dialect"]), len(names))
         if scan.details["tidy"]:
             cells = splitter.split_tidy(data, wanted)

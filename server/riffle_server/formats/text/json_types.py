@@ -18,25 +18,25 @@ class Misfit(ValueError):
     """A value cannot be kept as it is written. The message gives the cause and the fix."""
 
 
-class Place:
-    """What has been seen at one place in all rows: a column, a field of an object, or the items of a list."""
+class InferredType:
+    """The type that fits all values seen so far at one node of the rows: a column, a field, or the items of a list."""
 
-    def __init__(self, path: str = "", depth: int = 0, root: Place | None = None) -> None:
+    def __init__(self, path: str = "", depth: int = 0, root: InferredType | None = None) -> None:
         self._root = root or self
-        self.places = 0  # below the root; counted there only
-        self._root.places += 1
+        self.nodes = 0  # below the root; counted there only
+        self._root.nodes += 1
         if depth > MAX_NESTING:
             raise Misfit(f"values are nested more than {MAX_NESTING} deep. Flatten them")
-        if self._root.places > MAX_COLUMNS:
+        if self._root.nodes > MAX_COLUMNS:
             raise Misfit(f"there are more than {MAX_COLUMNS:,} different keys. Store keys that are data in a list")
         self._path = path
         self._depth = depth
         self._kind: type | None = None
         self._low = self._high = 0  # of integers
         self._lengths: set[int] = set()  # of lists; two are enough to tell that they vary
-        self._item: Place | None = None
+        self._item: InferredType | None = None
         self.count = 0  # of values that are not null
-        self.fields: dict[str, Place] = {}
+        self.fields: dict[str, InferredType] = {}
 
     def add(self, value: Any) -> None:
         if value is None:
@@ -55,7 +55,9 @@ class Place:
             for key, child in value.items():
                 if key not in self.fields:
                     self._check_text(key)
-                    self.fields[key] = Place(f"{self._path}.{key}" if self._depth else key, self._depth + 1, self._root)
+                    self.fields[key] = InferredType(
+                        f"{self._path}.{key}" if self._depth else key, self._depth + 1, self._root
+                    )
                 self.fields[key].add(child)
 
     def add_array(self, array: pa.Array) -> None:
@@ -69,13 +71,13 @@ class Place:
             self._add_lengths(*pc.min_max(array.value_lengths()).as_py().values())
             self._item.add_array(array.flatten())
         elif self._kind is dict:
-            for place, child in zip(self.fields.values(), array.flatten(), strict=True):
-                place.add_array(child)
+            for node, child in zip(self.fields.values(), array.flatten(), strict=True):
+                node.add_array(child)
 
     def forget_counts(self) -> None:
         self.count = 0
-        for place in [self._item] if self._item else self.fields.values():
-            place.forget_counts()
+        for node in [self._item] if self._item else self.fields.values():
+            node.forget_counts()
 
     def in_doubt(self, array: pa.Array) -> bool:
         """Whether Arrow may have rounded an integer, or taken text for a number, in parsing `array`."""
@@ -84,14 +86,14 @@ class Place:
         if self._item:
             return self._item.in_doubt(array.flatten())
         if self._kind is dict:
-            return any(map(Place.in_doubt, self.fields.values(), array.flatten()))
+            return any(map(InferredType.in_doubt, self.fields.values(), array.flatten()))
         return bool(pa.types.is_decimal(array.type))
 
     def type(self) -> pa.DataType:
         if self._item:
             return pa.list_(self._item.type())
         if self._kind is dict:
-            return pa.struct([(key, place.type()) for key, place in self.fields.items()])
+            return pa.struct([(key, node.type()) for key, node in self.fields.items()])
         if self._kind is not int:
             return _SCALARS[self._kind]
         if self._low >= -(1 << 63) and self._high < 1 << 63:
@@ -100,10 +102,10 @@ class Place:
 
     def values_per_row(self, rows: int) -> int | None:
         """The numbers in each row, if all `rows` are lists of numbers with one shape and no nulls."""
-        place, values = self, 1
-        while place._item and len(place._lengths) == 1 and place.count == rows * values:
-            place, values = place._item, values * min(place._lengths)
-        return values if place is not self and place._kind in (int, float) and place.count == rows * values else None
+        node, values = self, 1
+        while node._item and len(node._lengths) == 1 and node.count == rows * values:
+            node, values = node._item, values * min(node._lengths)
+        return values if node is not self and node._kind in (int, float) and node.count == rows * values else None
 
     def _widen(self, kind: Any) -> None:
         if self._kind and _KINDS[self._kind] != _KINDS[kind]:
@@ -127,7 +129,7 @@ class Place:
 
     def _add_list(self, values: list[Any]) -> None:
         self._add_lengths(len(values))
-        self._item = self._item or Place(self._path + "[]", self._depth + 1, self._root)
+        self._item = self._item or InferredType(self._path + "[]", self._depth + 1, self._root)
         if len(values) > 8 and set(map(type, values)) in ({int}, {float}):
             self._item.count += len(values) - 2
             values = [min(values), max(values)]

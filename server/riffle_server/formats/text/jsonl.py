@@ -22,7 +22,7 @@ import pyarrow.json
 from riffle import DataError
 from riffle_server.formats.base import VALUES_PER_ROW, Piece, Scan
 from riffle_server.formats.limits import MAX_NESTING
-from riffle_server.formats.text.json_types import Misfit, Place
+from riffle_server.formats.text.json_types import InferredType, Misfit
 from riffle_server.formats.text.text_file import FindEdge, Run, TextFile, count_lines, edge_after
 from riffle_server.formats.text.text_format import COMMON_OPTIONS, TextFormat, piece_of
 
@@ -59,15 +59,15 @@ class JsonLines(TextFormat):
             return pa.Table.from_struct_array(pa.array(rows, pa.struct(schema))).cast(schema)
 
     def scan_runs(self, path: str, runs: Iterator[Run]) -> tuple[pa.Schema, list[Piece]]:
-        root = Place()
+        root = InferredType()
         pieces = [piece_of(run, self._scan_run(path, run, root)) for run in runs]
         fields = []
-        for column, place in root.fields.items():
-            values = place.values_per_row(root.count)
-            fields.append(pa.field(column, place.type(), metadata={VALUES_PER_ROW: str(values)} if values else None))
+        for column, node in root.fields.items():
+            values = node.values_per_row(root.count)
+            fields.append(pa.field(column, node.type(), metadata={VALUES_PER_ROW: str(values)} if values else None))
         return pa.schema(fields), pieces
 
-    def _scan_run(self, path: str, run: Run, root: Place) -> int:
+    def _scan_run(self, path: str, run: Run, root: InferredType) -> int:
         before = root.count
         if not before:
             # Arrow parses these rows again, so they must teach the types without being counted.
@@ -77,14 +77,14 @@ class JsonLines(TextFormat):
             root.add_array(rows)
         else:
             self._add_rows(path, run, root, None)
-        if (root.count - before) * root.places > _MAX_CELLS:
+        if (root.count - before) * root.nodes > _MAX_CELLS:
             raise DataError(
-                f"{path} has {root.places:,} different keys by line {run.line_at(len(run.data))}, each in few rows. "
+                f"{path} has {root.nodes:,} different keys by line {run.line_at(len(run.data))}, each in few rows. "
                 "Store keys that are data in a list, or list their column in the format's option `ignore`."
             )
         return root.count - before
 
-    def _add_rows(self, path: str, run: Run, root: Place, limit: int | None) -> None:
+    def _add_rows(self, path: str, run: Run, root: InferredType, limit: int | None) -> None:
         for index, row in islice(_objects(path, run), limit):
             for column in self._ignored:
                 row.pop(column, None)
@@ -94,9 +94,9 @@ class JsonLines(TextFormat):
                 raise _error_at(path, run, index, str(misfit)) from None
 
 
-def _parse_if_like(run: Run, root: Place) -> pa.Array | None:
+def _parse_if_like(run: Run, root: InferredType) -> pa.Array | None:
     """The run's rows, if they are sure to fit the types seen so far."""
-    if not root.fields or (root.places > 100 and run.data.count(b"{") * root.places > _MAX_CELLS):
+    if not root.fields or (root.nodes > 100 and run.data.count(b"{") * root.nodes > _MAX_CELLS):
         return None
     # Older versions of Arrow stop at a NUL, take a bare null for a row, and let a lone surrogate through.
     if b"\0" in run.data or not re.match(rb"\s*\{", run.data):
