@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from riffle import RecipeError
 from riffle_server.formats.archives.mds_columns import Cells, decode, fixed_size, has_open_shape, split_columns
 from riffle_server.formats.archives.reader import Cursor
 from riffle_server.formats.base import VALUES_PER_ROW, VARIES, Format, Piece, Scan, Shard
 from riffle_server.formats.columnar import damaged
 from riffle_server.formats.limits import MAX_COLUMNS, MAX_ROW_BYTES, READ_BATCH_BYTES
+from riffle_server.formats.options import flag_option
 from riffle_server.formats.tensors import Array
 from riffle_server.order.constants import BLOCK_BYTES
 from riffle_server.storage.files import File
@@ -34,9 +34,7 @@ class Mds(Format):
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
-        self._parse_numbers = self.options.get("parse_numbers", True)
-        if not isinstance(self._parse_numbers, bool):
-            raise RecipeError(f"option parse_numbers of format mds is {self._parse_numbers!r}. Use true or false.")
+        self._parse_numbers = flag_option(self, "parse_numbers", True)
 
     def companions(self, path: str) -> Mapping[str, str]:
         """Mosaic's reader unpacks a shard beside its compressed form. The two are one shard."""

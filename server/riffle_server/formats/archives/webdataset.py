@@ -15,12 +15,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from riffle import DataError, RecipeError
+from riffle import DataError
 from riffle_server.formats.archives import tar
 from riffle_server.formats.archives.reader import Cursor, compression_by_content
 from riffle_server.formats.base import Format, Piece, Scan, Shard
 from riffle_server.formats.columnar import damaged
 from riffle_server.formats.limits import MAX_COLUMNS, MAX_ROW_BYTES, READ_BATCH_BYTES
+from riffle_server.formats.options import flag_option
 from riffle_server.order.constants import BLOCK_BYTES, MIN_ROW_BYTES
 from riffle_server.storage.files import File
 
@@ -49,9 +50,7 @@ class WebDataset(Format):
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
-        self._decode = self.options.get("decode", True)
-        if not isinstance(self._decode, bool):
-            raise RecipeError(f"option decode of format webdataset is {self._decode!r}. Use true or false.")
+        self._decode = flag_option(self, "decode", True)
 
     def scan(self, shard: Shard) -> Scan:
         file = shard.file

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -13,6 +12,7 @@ import pyarrow as pa
 
 from riffle import DataError
 from riffle_server.formats.base import Piece, Scan
+from riffle_server.formats.options import bad_option, list_option, spelled
 from riffle_server.formats.schema import WRITTEN_AS_TEXT
 from riffle_server.formats.text.csv_header import HEAD_BYTES, Header, HeaderOptions, column_names, find_header
 from riffle_server.formats.text.csv_records import Dialect
@@ -39,22 +39,22 @@ class Csv(TextFormat):
         super().__init__(options)
         skip_rows, header = self.options.get("skip_rows"), self.options.get("header")
         if skip_rows is not None and (type(skip_rows) is not int or skip_rows < 0):
-            raise self.bad_option("skip_rows", "a number of lines")
+            raise bad_option(self, "skip_rows", "a number of lines")
         if not isinstance(header, bool | None):
-            raise self.bad_option("header", "true or false")
+            raise bad_option(self, "header", "true or false")
         if self.options.get("decimal") not in (None, ".", ","):
-            raise self.bad_option("decimal", '"." or ","')
+            raise bad_option(self, "decimal", '"." or ","')
         delimiter = self._character("delimiter", {"tab": "\t", "\\t": "\t", "none": "\x1f"})
         self._quote = self._character("quote", {"none": "", "false": ""})
         if delimiter == (self._quote or '"'):
-            raise self.bad_option("delimiter", "another character than the quote")
-        self._header = HeaderOptions(delimiter, header, skip_rows, self.list_option("column_names"))
-        self._cells = Cells(self.options.get("decimal"), self.list_option("nulls"))
+            raise bad_option(self, "delimiter", "another character than the quote")
+        self._header = HeaderOptions(delimiter, header, skip_rows, list_option(self, "column_names"))
+        self._cells = Cells(self.options.get("decimal"), list_option(self, "nulls"))
         self._types = self.options.get("types", {})
         if self._types != "string" and not (
             isinstance(self._types, Mapping) and all(name in TYPE_NAMES for name in self._types.values())
         ):
-            raise self.bad_option("types", f"string, or columns with one each of: {', '.join(TYPE_NAMES)}")
+            raise bad_option(self, "types", f"string, or columns with one each of: {', '.join(TYPE_NAMES)}")
 
     def scan_text(self, text: TextFile) -> tuple[pa.Schema, list[Piece], dict[str, Any]]:
         try:
@@ -125,7 +125,7 @@ class Csv(TextFormat):
         if str(value).lower() in words:
             return words[str(value).lower()]
         if not (isinstance(value, str) and len(value) == 1 and value.isascii()) or value.isalnum() or value in "\r\n\0":
-            raise self.bad_option(option, "one ASCII symbol, or none")
+            raise bad_option(self, option, "one ASCII symbol, or none")
         return value
 
 
@@ -215,7 +215,7 @@ class _Columns:
             run,
             row,
             f"{mark!r} in column {name!r} may stand for a missing value, or make the whole column text. Set the "
-            f"format's option `nulls: [{_quoted(mark)}]`, or `types: {{{name}: string}}`",
+            f"format's option `nulls: [{spelled(mark)}]`, or `types: {{{spelled(name)}: string}}`",
         )
 
     def _question_about_decimals(self, run: Run, row: int, name: str, cells: pa.Array) -> DataError:
@@ -223,7 +223,7 @@ class _Columns:
             run,
             row,
             f"{cells[row].as_py()[:60]!r} in column {name!r} may have a decimal mark or a thousands separator, or be "
-            f'text. Set the format\'s option `decimal` to "," or ".", or set `types: {{{name}: string}}`',
+            f'text. Set the format\'s option `decimal` to "," or ".", or set `types: {{{spelled(name)}: string}}`',
         )
 
     def _question_about_totals(self, run: Run, row: int, columns: list[pa.Array]) -> DataError | None:
@@ -237,11 +237,6 @@ class _Columns:
             run,
             row,
             "the last line seems to hold totals, not a sample. To keep it, set the format's option "
-            f"`types: {{{name}: string}}`. To leave it out, also give the source "
-            f"`where: [[{name}, not in, [{_quoted(label)}]]]`",
+            f"`types: {{{spelled(name)}: string}}`. To leave it out, also give the source "
+            f"`where: [[{spelled(name)}, not in, [{spelled(label)}]]]`",
         )
-
-
-def _quoted(cell: str) -> str:
-    """As a recipe spells it."""
-    return json.dumps(cell, ensure_ascii=False)

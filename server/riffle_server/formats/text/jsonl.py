@@ -22,6 +22,7 @@ import pyarrow.json
 from riffle import DataError
 from riffle_server.formats.base import VALUES_PER_ROW, Piece, Scan
 from riffle_server.formats.limits import MAX_NESTING
+from riffle_server.formats.options import list_option
 from riffle_server.formats.text.json_types import InferredType, Misfit
 from riffle_server.formats.text.text_file import FindEdge, Run, TextFile, count_lines, edge_after
 from riffle_server.formats.text.text_format import COMMON_OPTIONS, TextFormat, piece_of
@@ -40,7 +41,7 @@ class JsonLines(TextFormat):
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
-        self._ignored = self.list_option("ignore")
+        self._ignored = list_option(self, "ignore")
 
     def scan_text(self, text: TextFile) -> tuple[pa.Schema, list[Piece], dict[str, Any]]:
         if re.match(rb"\s*\[\s*\{", text.peek(4096)):

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from riffle_server.formats.base import Piece, Scan
+from riffle_server.formats.options import bad_option
 from riffle_server.formats.text.text_file import LINE_END, FindEdge, TextFile, edge_after
 from riffle_server.formats.text.text_format import COMMON_OPTIONS, TextFormat, piece_of
 
@@ -29,7 +30,7 @@ class Text(TextFormat):
         super().__init__(options)
         self._by = self.options.get("by", "line")
         if self._by not in list(_EDGES):
-            raise self.bad_option("by", "line, paragraph or file")
+            raise bad_option(self, "by", "line, paragraph or file")
 
     def scan_text(self, text: TextFile) -> tuple[pa.Schema, list[Piece], dict[str, Any]]:
         return _SCHEMA, [piece_of(run, len(self._split(run.data))) for run in text.runs(_EDGES[self._by])], {}

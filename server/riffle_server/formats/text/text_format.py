@@ -10,10 +10,11 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
-from riffle import DataError, RecipeError
+from riffle import DataError
 from riffle_server.formats.base import Format, Piece, Scan, Shard
 from riffle_server.formats.compression import MAX_WINDOW, Content
 from riffle_server.formats.isolation import LONG_TEXT_BYTES, require_worker
+from riffle_server.formats.options import bad_option
 from riffle_server.formats.text.text_file import FindEdge, Run, TextFile, WrongEncoding
 
 COMMON_OPTIONS = ("encoding", "max_window")
@@ -74,15 +75,6 @@ class TextFormat(Format):
         if rows != piece.rows:
             raise DataError(f"{path} has changed since it was scanned: {piece.rows} rows are now {rows}. Restore it.")
 
-    def bad_option(self, option: str, wanted: str) -> RecipeError:
-        return RecipeError(f"option `{option}` of format {self.name} is {self.options[option]!r}. It must be {wanted}.")
-
-    def list_option(self, option: str) -> list[str]:
-        values = self.options.get(option, [])
-        if not isinstance(values, list | tuple) or not all(isinstance(value, str) for value in values):
-            raise self.bad_option(option, "a list of strings")
-        return list(values)
-
     def _scan(self, shard: Shard, encoding: str | None) -> Scan:
         text = TextFile(shard.file, encoding, self._max_window)
         schema, pieces, details = self.scan_text(text)
@@ -110,12 +102,12 @@ class TextFormat(Format):
         try:
             "text".encode(name)
         except (LookupError, TypeError, ValueError):
-            raise self.bad_option("encoding", "the name of an encoding, such as cp1252") from None
+            raise bad_option(self, "encoding", "the name of an encoding, such as cp1252") from None
         return codecs.lookup(name).name.removesuffix("-sig")
 
     def _parse_max_window(self) -> int:
         match = re.fullmatch(r"(\d{1,12}) ?(?:([KMG])iB)?", str(self.options.get("max_window", MAX_WINDOW)))
         size = int(match[1]) << 10 * " KMG".index(match[2] or " ") if match else 0
         if not 1 << 10 <= size <= MAX_WINDOW:
-            raise self.bad_option("max_window", "a size from 1KiB to 2GiB")
+            raise bad_option(self, "max_window", "a size from 1KiB to 2GiB")
         return size
