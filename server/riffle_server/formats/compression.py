@@ -40,14 +40,11 @@ class Content:
         self._head = self._read_next()
         self.compression = compression_of(self._head)
 
-    @property
     def digest(self) -> bytes:
-        """Of the stored bytes read so far: all of them, once the trip has ended."""
+        """Of all stored bytes. It reads those that are left, and so ends the trip."""
+        while self._read_next():
+            pass
         return self._checksum.to_bytes(4, "little") + self._stored_bytes.to_bytes(8, "little")
-
-    @property
-    def is_all_read(self) -> bool:
-        return self._stored_bytes == self._file.size
 
     def reader(self) -> io.BufferedReader:
         """The content as a file object that cannot seek."""

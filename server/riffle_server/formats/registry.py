@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from riffle import RecipeError
-from riffle_server.formats.base import Format
+from riffle_server.formats.base import Format, TokenFormat
 from riffle_server.recipe.node import suggestion
 from riffle_server.recipe.paths import last_part
 from riffle_server.recipe.values import FormatChoice
@@ -63,9 +63,17 @@ def find_format(choice: FormatChoice) -> Format:
     """The format that a listed shard names, with its options checked."""
     if choice.name is None:
         raise ValueError("a format is found by its name, which listing fills in")
-    reader = format_class(choice.name)(choice.options)
+    found, options = format_class(choice.name), dict(choice.options)
+    needs_wrapper = "as_json" in options and "as_json" not in found.option_names and not issubclass(found, TokenFormat)
+    if needs_wrapper:
+        del options["as_json"]
+    reader = found(options)
     reader.as_released = choice.as_released
-    return reader
+    if not needs_wrapper:
+        return reader
+    from riffle_server.formats.json_columns import WithJsonColumns
+
+    return WithJsonColumns(reader, choice.options)
 
 
 def format_class(name: str) -> type[Format]:

@@ -15,9 +15,11 @@ from pyarrow import types
 from riffle import DataError
 from riffle_server.formats.base import VALUES_PER_ROW, VARIES
 from riffle_server.formats.casting import convert, is_list, tensor_shape
+from riffle_server.formats.options import spelled_list
 
 # Field metadata: the type was inferred from text, so the format can read the column as text if its Scan says so.
 WRITTEN_AS_TEXT = b"riffle.written_as_text"
+JSON_TEXT = b"riffle.json"  # field metadata: the column's text is JSON
 
 Side = tuple[str, pa.Field]  # a column, and the name of the shard or source that has it
 
@@ -31,7 +33,8 @@ class TypeConflict(DataError):
         (first, first_type), (second, second_type) = sides
         super().__init__(
             f"column {column!r} is {first_type} in {first}, but {second_type} in {second}. "
-            "Write it with one type in both, or leave it out with `columns`."
+            "Write it with one type in both, leave it out with `columns`, or get it as JSON text with the format's "
+            f"option `as_json: {spelled_list([column])}`."
         )
 
     def __reduce__(self) -> tuple[type[TypeConflict], tuple[object, ...]]:
@@ -106,6 +109,19 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
+def json_field(name: str) -> pa.Field:
+    return pa.field(name, pa.string(), metadata={JSON_TEXT: b"1"})
+
+
+def unlike_objects(column: str) -> str:
+    """The warning for a column whose objects change when they are given one type."""
+    return (
+        f"The objects in column {column!r} do not all have the same keys, or have both integers and fractions under "
+        "one key. So each comes with all keys, null where it had none, and 3 may come as 3.0. Set the format's option "
+        f"`as_json: {spelled_list([column])}` to get the column as JSON text, or `as_json: []` to keep it this way."
+    )
+
+
 def is_written_as_text(field: pa.Field) -> bool:
     return WRITTEN_AS_TEXT in (field.metadata or {})
 
@@ -115,7 +131,9 @@ def _plain_fields(name: str, schema: pa.Schema) -> Iterable[pa.Field]:
         if schema.get_field_index(field.name) < 0:
             raise DataError(f"{name} has more than one column named {field.name!r}. Rename all but one.")
         try:
-            yield field.with_type(plain_type(field.type))
+            yield (json_field(field.name) if isinstance(field.type, pa.JsonType) else field).with_type(
+                plain_type(field.type)
+            )
         except DataError as error:
             raise DataError(f"column {field.name!r} of {name}: {error}") from None
 
@@ -135,6 +153,8 @@ def _join_column(column: str, sides: list[Side]) -> pa.Field:
         metadata[VALUES_PER_ROW] = values_per_row
     if all(is_written_as_text(field) for _, field in sides):
         metadata[WRITTEN_AS_TEXT] = sides[0][1].metadata[WRITTEN_AS_TEXT]
+    if filled and all(JSON_TEXT in (field.metadata or {}) for field in filled):
+        metadata[JSON_TEXT] = b"1"
     return pa.field(column, joined, metadata=metadata or None)
 
 

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, ClassVar
 
 import pyarrow as pa
 
 from riffle import DataError
-from riffle_server.formats.base import Piece, Scan
+from riffle_server.formats.base import Scan
 from riffle_server.formats.options import bad_option, list_option, spelled
 from riffle_server.formats.schema import WRITTEN_AS_TEXT
 from riffle_server.formats.text.csv_header import HEAD_BYTES, Header, HeaderOptions, column_names, find_header
 from riffle_server.formats.text.csv_records import Dialect
 from riffle_server.formats.text.csv_splitter import QuotesMayBeText, Splitter
 from riffle_server.formats.text.csv_types import TYPE_NAMES, Cells, type_of
-from riffle_server.formats.text.text_file import FindEdge, Run, TextFile
-from riffle_server.formats.text.text_format import COMMON_OPTIONS, TextFormat, piece_of
+from riffle_server.formats.text.text_file import Run, TextFile
+from riffle_server.formats.text.text_format import COMMON_OPTIONS, TextFormat, TextScan, piece_of
 
 _OPTIONS = ("delimiter", "quote", "header", "skip_rows", "column_names", "types", "decimal", "nulls")
 _TOTALS = re.compile(r"((Grand|GRAND) (?i:totals?)|Totals?|TOTALS?|Sum|SUM):?")
@@ -56,7 +56,7 @@ class Csv(TextFormat):
         ):
             raise bad_option(self, "types", f"string, or columns with one each of: {', '.join(TYPE_NAMES)}")
 
-    def scan_text(self, text: TextFile) -> tuple[pa.Schema, list[Piece], dict[str, Any]]:
+    def scan_text(self, text: TextFile) -> TextScan:
         try:
             return self._scan_with(text, '"' if self._quote is None else self._quote)
         except _ReadWithoutQuotes as retry:
@@ -70,8 +70,8 @@ class Csv(TextFormat):
                 raise with_quotes from None
             raise
 
-    def edge_finder(self, details: Mapping[str, Any]) -> FindEdge:
-        return _dialect(*details["dialect"]).find_edge
+    def runs(self, text: TextFile, details: Mapping[str, Any]) -> Iterator[Run]:
+        return text.runs(_dialect(*details["dialect"]).find_edge)
 
     def parse(self, path: str, data: pa.Buffer, scan: Scan, columns: Sequence[str]) -> pa.Table:
         """Takes the types from `scan.schema`, so a column that is text there comes as it was written."""
@@ -87,7 +87,7 @@ class Csv(TextFormat):
             cells = [every[index] for index in wanted]
         return pa.table(list(map(self._cells.convert, cells, schema.types)), schema=schema)
 
-    def _scan_with(self, text: TextFile, quote: str) -> tuple[pa.Schema, list[Piece], dict[str, Any]]:
+    def _scan_with(self, text: TextFile, quote: str) -> TextScan:
         head = text.peek(HEAD_BYTES)
         header = find_header(text.path, head, Dialect(self.usual_delimiter, quote), self._header)
         dialect = header.dialect
@@ -117,7 +117,7 @@ class Csv(TextFormat):
             pieces.append(piece_of(run, len(cells[0])))
             tidy = tidy and run_is_tidy
         details = {"dialect": [dialect.delimiter, dialect.quote, dialect.spaced], "names": columns.names, "tidy": tidy}
-        return columns.schema(text.path), pieces, details
+        return TextScan(columns.schema(text.path), pieces, details)
 
     def _character(self, option: str, words: Mapping[str, str]) -> str | None:
         if (value := self.options.get(option)) is None:

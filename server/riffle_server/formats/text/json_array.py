@@ -1,50 +1,74 @@
-"""A .json file: an array of objects, or JSON Lines under that name.
+"""A .json file: an array of objects, an object with such an array in it, or JSON Lines under that name.
 
 With its own commas and brackets blanked out, an array is objects one after another, and is parsed as JSON Lines.
 """
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 
 from riffle import DataError
-from riffle_server.formats.base import Piece, Scan
+from riffle_server.formats.base import Ambiguous, Scan
+from riffle_server.formats.options import bad_option, spelled
+from riffle_server.formats.text.json_outline import Outline, outline_of
 from riffle_server.formats.text.jsonl import JsonLines
 from riffle_server.formats.text.text_file import FindEdge, Run, TextFile
+from riffle_server.formats.text.text_format import TextScan
 from riffle_server.order.constants import BLOCK_BYTES
 
-_IS_PUNCTUATION = bytes(byte in b'"[]{},' for byte in range(256))
-_DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+_ARRAY_OF_ROWS = re.compile(rb":(\s*\[)\s*(?:(\{)|\])")
 
 
 class Json(JsonLines):
     name = "json"
+    option_names = ("field", *JsonLines.option_names)
 
-    def scan_text(self, text: TextFile) -> tuple[pa.Schema, list[Piece], dict[str, Any]]:
+    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(options)
+        self._field = self.options.get("field")
+        if not isinstance(self._field, str | None):
+            raise bad_option(self, "field", "a key, or keys joined by dots")
+
+    def scan_text(self, text: TextFile) -> TextScan:
         if opening := re.match(rb"\s*\[", text.peek(BLOCK_BYTES)):
-            text.skip(opening.end())
-            return *self.scan_runs(text.path, _runs_of_array(text)), {"array": True}
-        schema, pieces, details = super().scan_text(text)
-        if sum(piece.rows for piece in pieces) == 1 and _may_be_a_table(schema):
-            raise DataError(
-                f"{text.path} holds one object, whose rows seem to lie inside it. Save them as an array of objects "
-                '(in pandas, orient="records"), or set `format: jsonl` to read the object as one row.'
+            return self._scan_array(text, opening.end(), {"array": True})
+        arrays = _arrays_in_lone_object(text)
+        text.rewind()
+        filled = [field for field, (_, has_rows) in arrays.items() if has_rows]
+        if self._field in arrays:
+            return self._scan_array(text, arrays[self._field][0], {"array": True, "in_object": True})
+        if self._field is not None:
+            raise Ambiguous(
+                f"{text.path} is not one object with an array of objects in {self._field!r}. "
+                + (f"Set {_offers(filled)}." if filled else "Remove the format's option `field`.")
             )
-        return schema, pieces, details
+        # These come first, since the rows may not have one type, or may be too many to pass for one row.
+        if any("." not in field for field in filled):
+            raise _rows_lie_inside(text.path, filled)
+        scan = super().scan_text(text)
+        if sum(piece.rows for piece in scan.pieces) == 1 and _may_be_a_table(scan.schema):
+            raise _rows_lie_inside(text.path, filled)
+        return scan
 
-    def edge_finder(self, details: Mapping[str, Any]) -> FindEdge:
-        return _find_edge if details.get("array") else super().edge_finder(details)
+    def runs(self, text: TextFile, details: Mapping[str, Any]) -> Iterator[Run]:
+        if not details.get("array"):
+            return super().runs(text, details)
+        return _runs_of_array(text, details.get("in_object", False))
 
     def parse(self, path: str, data: pa.Buffer, scan: Scan, columns: Sequence[str]) -> pa.Table:
-        if scan.details.get("array"):
+        if scan.details.get("array") and "skip" not in scan.details:  # `runs` has blanked out the others
             data = pa.py_buffer(_blank_out(data.to_pybytes())[0])
         return super().parse(path, data, scan, columns)
+
+    def _scan_array(self, text: TextFile, start: int, details: dict[str, Any]) -> TextScan:
+        text.skip(start)
+        return self.scan_runs(text.path, self.runs(text, details))._replace(details=details)
 
 
 def _may_be_a_table(schema: pa.Schema) -> bool:
@@ -53,44 +77,91 @@ def _may_be_a_table(schema: pa.Schema) -> bool:
     return wraps_rows or (len(schema) > 0 and all(map(pa.types.is_nested, schema.types)))
 
 
-def _outer_punctuation(data: bytes | bytearray) -> tuple[npt.NDArray[np.intp], npt.NDArray[np.uint8]]:
-    """The offsets and bytes of the array's own commas and closing bracket, and of the brackets that end its items."""
-    if b"\\" in data:
-        data = data.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-    offsets = np.flatnonzero(np.frombuffer(data.translate(_IS_PUNCTUATION), np.bool_))
-    marks = np.frombuffer(data, np.uint8)[offsets]
-    outside_strings = ~np.logical_xor.accumulate(marks == ord('"'))
-    outer = outside_strings & (np.cumsum(_DEPTH_CHANGE[marks] * outside_strings, dtype=np.int32) <= 0)
-    return offsets[outer], marks[outer]
+def _rows_lie_inside(path: str, fields: Sequence[str]) -> Ambiguous:
+    fix = f"Set {_offers(fields)}" if fields else 'Save them as an array of objects (in pandas, orient="records")'
+    return Ambiguous(
+        f"{path} holds one object, whose rows seem to lie inside it. {fix}, "
+        "or set `format: jsonl` to read the object as one row."
+    )
 
 
-def _find_edge(text: bytearray) -> int | None:
-    for size in (BLOCK_BYTES + BLOCK_BYTES // 16, len(text)):  # the edge is seldom far, and `text` may be long
-        offsets, marks = _outer_punctuation(text[:size])
-        if len(edges := offsets[(marks == ord(",")) & (offsets >= BLOCK_BYTES)]):
-            return int(edges[0]) + 1
-    return None
+def _offers(fields: Sequence[str]) -> str:
+    return "the format's option " + " or ".join(f"`field: {spelled(field[:200])}`" for field in fields[:5])
+
+
+def _edge_at_comma(at_any_depth: bool) -> FindEdge:
+    def find_edge(text: bytearray) -> int | None:
+        for size in (BLOCK_BYTES + BLOCK_BYTES // 16, len(text)):  # the edge is seldom far, and `text` may be long
+            outline = outline_of(text[:size])
+            commas = outline.offsets[outline.is_any(b",")] if at_any_depth else outline.outermost(b",")
+            if len(edges := commas[commas >= BLOCK_BYTES]):
+                return int(edges[0]) + 1
+        return None
+
+    return find_edge
+
+
+def _arrays_in_lone_object(text: TextFile) -> dict[str, tuple[int, bool]]:
+    """The arrays that may hold rows, by their keys joined with dots: where the items start, and whether there are any.
+
+    There are none unless the file is one object. It reads the text up to the second, or to the end.
+    """
+    arrays: dict[str, tuple[int, bool]] = {}
+    keys: list[bytes] = []
+    start = depth = lists = 0
+    is_closed = False
+    for run in text.runs(_edge_at_comma(at_any_depth=True)):
+        outline = outline_of(run.data)
+        outline.depths[:] += depth
+        ends = outline.offsets[outline.depths <= 0]
+        if (is_closed or len(ends)) and run.data[0 if is_closed else ends[0] + 1 :].strip():
+            return {}
+        in_lists = lists + np.cumsum(outline.is_any(b"[").astype(np.int32) - outline.is_any(b"]"))
+        for index in np.flatnonzero(outline.is_any(b":") & (in_lists == 0)).tolist():
+            keys[outline.depths[index] - 1 :] = [_key_before(run.data, outline, index)]
+            if array := _ARRAY_OF_ROWS.match(run.data, outline.offsets[index]):
+                arrays[_joined(text.path, run, keys)] = start + array.end(1), bool(array[2])
+        if len(outline.depths):
+            depth, lists = int(outline.depths[-1]), int(in_lists[-1])
+        start, is_closed = start + len(run.data), is_closed or len(ends) > 0
+    if arrays and not is_closed:
+        raise DataError(f"{text.path} is cut short: its object is never closed. Copy or write it again.")
+    return arrays
+
+
+def _key_before(data: bytes, outline: Outline, colon: int) -> bytes:
+    return data[outline.offsets[colon - 1] + 1 if colon else 0 : outline.offsets[colon]]
+
+
+def _joined(path: str, run: Run, keys: Sequence[bytes]) -> str:
+    try:
+        return ".".join(map(json.loads, keys))
+    except (ValueError, TypeError):
+        raise DataError(
+            f"{path} is not valid JSON: a key after line {run.line} is not text in quotes. Fix it."
+        ) from None
 
 
 def _blank_out(data: bytes) -> tuple[bytes, int | None]:
     """The array's items with only spaces between them, and the offset of its closing bracket if that is here."""
-    offsets, marks = _outer_punctuation(data)
+    outline = outline_of(data)
     blanked = np.frombuffer(data + b"\n", np.uint8).copy()
-    blanked[offsets[marks == ord(",")]] = ord(" ")
-    closing = offsets[marks == ord("]")]
+    blanked[outline.outermost(b",")] = ord(" ")
+    closing = outline.outermost(b"]")
     end = int(closing[0]) if len(closing) else None
-    if end is not None:
-        blanked[end] = ord(" ")
-    return blanked.tobytes(), end
+    return blanked[:end].tobytes(), end
 
 
-def _runs_of_array(text: TextFile) -> Iterator[Run]:
+def _runs_of_array(text: TextFile, in_object: bool) -> Iterator[Run]:
     end = None
-    for run in text.runs(_find_edge):
+    for run in text.runs(_edge_at_comma(at_any_depth=False)):
         data, end = _blank_out(run.data)
-        yield run._replace(data=data[:end])
-        if end is not None and (rest := data[end:].lstrip()):
-            line = run.line_at(len(data) - len(rest))
+        if end is not None and in_object:  # the rest is the object's, and has been checked
+            yield Run(data, run.line, run.start, run.start + text.stored_size(data))
+            return
+        yield run._replace(data=data)
+        if end is not None and (rest := run.data[end + 1 :].lstrip(b", \t\r\n")):
+            line = run.line_at(len(run.data) - len(rest))
             raise DataError(f"{text.path}, line {line}: more follows the end of the array. Make it all one array.")
     if end is None:
         raise DataError(f"{text.path} is cut short: its array is never closed. Copy or write it again.")

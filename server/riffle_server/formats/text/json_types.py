@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import re
 from typing import Any
 
 import pyarrow as pa
@@ -15,22 +17,28 @@ _SCALARS: dict[type | None, pa.DataType] = {None: pa.null(), bool: pa.bool_(), f
 
 
 class Misfit(ValueError):
-    """A value cannot be kept as it is written. The message gives the cause and the fix."""
+    """A value cannot be kept as it is written. The message gives the cause and a fix."""
+
+    def __init__(self, message: str, column: str = "", is_damage: bool = False) -> None:
+        super().__init__(message)
+        self.column, self.is_damage = column, is_damage
 
 
 class InferredType:
     """The type that fits all values seen so far at one node of the rows: a column, a field, or the items of a list."""
 
-    def __init__(self, path: str = "", depth: int = 0, root: InferredType | None = None) -> None:
-        self._root = root or self
-        self.nodes = 0  # below the root; counted there only
+    def __init__(self, parent: InferredType | None = None, key: str | None = None) -> None:
+        """`key` is None for the items of a list."""
+        self._root: InferredType = parent._root if parent else self
+        self._keys: tuple[str | None, ...] = (*parent._keys, key) if parent else ()
+        self.nodes = 0  # this and the next are kept at the root only
+        self.unlike_objects: dict[str, None] = {}  # columns whose objects gain keys or decimals from one another
         self._root.nodes += 1
-        if depth > MAX_NESTING:
-            raise Misfit(f"values are nested more than {MAX_NESTING} deep. Flatten them")
+        if len(self._keys) > MAX_NESTING:
+            raise Misfit(f"values are nested more than {MAX_NESTING} deep. Flatten them", self._column)
         if self._root.nodes > MAX_COLUMNS:
-            raise Misfit(f"there are more than {MAX_COLUMNS:,} different keys. Store keys that are data in a list")
-        self._path = path
-        self._depth = depth
+            message = f"there are more than {MAX_COLUMNS:,} different keys. Store keys that are data in a list"
+            raise Misfit(message, self._column if len(self._keys) > 1 else "")
         self._kind: type | None = None
         self._low = self._high = 0  # of integers
         self._lengths: set[int] = set()  # of lists; two are enough to tell that they vary
@@ -52,16 +60,17 @@ class InferredType:
         elif kind is list:
             self._add_list(value)
         elif kind is dict:
+            known = len(self.fields)
             for key, child in value.items():
                 if key not in self.fields:
                     self._check_text(key)
-                    self.fields[key] = InferredType(
-                        f"{self._path}.{key}" if self._depth else key, self._depth + 1, self._root
-                    )
+                    self.fields[key] = InferredType(self, key)
                 self.fields[key].add(child)
+            if self._keys and self.count > 1 and not known == len(value) == len(self.fields):
+                self._root.unlike_objects[self._column] = None
 
-    def add_array(self, array: pa.Array) -> None:
-        """As `add`, for values that Arrow has parsed as `self.type()` and that are not `in_doubt`."""
+    def add_array(self, array: pa.Array, text: bytes) -> None:
+        """As `add`, for values that Arrow has parsed from `text` as `self.type()` and that are not `in_doubt`."""
         if array.null_count == len(array):
             return
         self.count += len(array) - array.null_count
@@ -69,10 +78,17 @@ class InferredType:
             self._add_integers(*map(int, pc.min_max(array).as_py().values()))
         elif self._item:
             self._add_lengths(*pc.min_max(array.value_lengths()).as_py().values())
-            self._item.add_array(array.flatten())
+            self._item.add_array(array.flatten(), text)
         elif self._kind is dict:
             for node, child in zip(self.fields.values(), array.flatten(), strict=True):
-                node.add_array(child)
+                node.add_array(child, text)
+                is_settled = not self._keys or self._column in self._root.unlike_objects
+                if not is_settled and node._was_changed(child, child.null_count - array.null_count, text):
+                    self._root.unlike_objects[self._column] = None
+
+    def size(self) -> int:
+        """This node and those below it."""
+        return 1 + sum(node.size() for node in ([self._item] if self._item else self.fields.values()))
 
     def forget_counts(self) -> None:
         self.count = 0
@@ -107,9 +123,24 @@ class InferredType:
             node, values = node._item, values * min(node._lengths)
         return values if node is not self and node._kind in (int, float) and node.count == rows * values else None
 
+    @property
+    def _column(self) -> str:
+        return (self._keys[0] or "") if self._keys else ""
+
+    def _was_changed(self, values: pa.Array, nulls: int, text: bytes) -> bool:
+        """Whether a field was absent or an integer somewhere. Only the text shows that, not Arrow's values."""
+        spellings = {re.escape(json.dumps(self._keys[-1], ensure_ascii=escaped).encode()) for escaped in (False, True)}
+        key = rb"(?:%b)\s*:\s*" % b"|".join(spellings)
+        if nulls and len(re.findall(key + b"null", text)) < nulls:
+            return True
+        has_whole = self._kind is float and pc.any(pc.equal(pc.floor(values), values)).as_py()
+        return bool(has_whole and re.search(key + rb"-?\d+\s*[,}]", text))
+
     def _widen(self, kind: Any) -> None:
         if self._kind and _KINDS[self._kind] != _KINDS[kind]:
             raise self._misfit(f"is {_KINDS[kind]} here, but {_KINDS[self._kind]} earlier", "Give it one type")
+        if self._kind and len(self._keys) > 1 and self._keys[-1] is not None:  # integers meet fractions in a field
+            self._root.unlike_objects[self._column] = None
         if self._kind is not float:
             self._kind = kind
         if kind is float:
@@ -129,7 +160,7 @@ class InferredType:
 
     def _add_list(self, values: list[Any]) -> None:
         self._add_lengths(len(values))
-        self._item = self._item or InferredType(self._path + "[]", self._depth + 1, self._root)
+        self._item = self._item or InferredType(self)
         if len(values) > 8 and set(map(type, values)) in ({int}, {float}):
             self._item.count += len(values) - 2
             values = [min(values), max(values)]
@@ -141,7 +172,9 @@ class InferredType:
             text.isascii() or text.encode()
         except UnicodeEncodeError as error:
             half = ascii(text[error.start])
-            raise self._misfit(f"has {half}, a lone surrogate, which is half of a character", "Remove it") from None
+            cause = f"has {half}, a lone surrogate, which is half of a character"
+            raise self._misfit(cause, "Remove it", is_damage=True) from None
 
-    def _misfit(self, cause: str, fix: str) -> Misfit:
-        return Misfit(f"column {self._path!r} {cause}. {fix}, or list the column in the format's option `ignore`")
+    def _misfit(self, cause: str, fix: str, is_damage: bool = False) -> Misfit:
+        path = "".join("[]" if key is None else f".{key}" for key in self._keys)[1:]
+        return Misfit(f"column {path!r} {cause}. {fix}", self._column, is_damage)

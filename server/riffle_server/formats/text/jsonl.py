@@ -13,19 +13,21 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
 from riffle import DataError
-from riffle_server.formats.base import VALUES_PER_ROW, Piece, Scan
+from riffle_server.formats.base import VALUES_PER_ROW, Ambiguous, Scan, ScanWarning
 from riffle_server.formats.limits import MAX_NESTING
-from riffle_server.formats.options import list_option
+from riffle_server.formats.options import list_option, spelled_list
+from riffle_server.formats.schema import json_field, unlike_objects
+from riffle_server.formats.text.json_outline import values_as_written
 from riffle_server.formats.text.json_types import InferredType, Misfit
-from riffle_server.formats.text.text_file import FindEdge, Run, TextFile, count_lines, edge_after
-from riffle_server.formats.text.text_format import COMMON_OPTIONS, TextFormat, piece_of
+from riffle_server.formats.text.text_file import Run, TextFile, count_lines, edge_after
+from riffle_server.formats.text.text_format import COMMON_OPTIONS, TextFormat, TextScan, piece_of
 
 _FIRST_ROWS = 8
 _MAX_CELLS = 1 << 27  # keys times rows in one run: every row takes up room for every key
@@ -36,37 +38,40 @@ _GAP = re.compile("[ \t\r\n\ufeff]*")  # joined files leave byte order marks bet
 
 class JsonLines(TextFormat):
     name = "jsonl"
-    option_names = ("ignore", *COMMON_OPTIONS)
+    option_names: ClassVar[tuple[str, ...]] = ("as_json", "ignore", *COMMON_OPTIONS)
     may_be_windows_1252 = False
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
         self._ignored = list_option(self, "ignore")
+        self._as_json = list_option(self, "as_json")
 
-    def scan_text(self, text: TextFile) -> tuple[pa.Schema, list[Piece], dict[str, Any]]:
+    def scan_text(self, text: TextFile) -> TextScan:
         if re.match(rb"\s*\[\s*\{", text.peek(4096)):
-            raise DataError(f"{text.path} holds a JSON array, not an object on each line. Set `format: json`.")
-        return *self.scan_runs(text.path, text.runs(_FIND_EDGE)), {}
+            raise Ambiguous(f"{text.path} holds a JSON array, not an object on each line. Set `format: json`.")
+        return self.scan_runs(text.path, self.runs(text, {}))
 
-    def edge_finder(self, details: Mapping[str, Any]) -> FindEdge:
-        return _FIND_EDGE
+    def runs(self, text: TextFile, details: Mapping[str, Any]) -> Iterator[Run]:
+        return text.runs(_FIND_EDGE)
 
     def parse(self, path: str, data: pa.Buffer, scan: Scan, columns: Sequence[str]) -> pa.Table:
-        schema = pa.schema([scan.schema.field(column) for column in dict.fromkeys(columns)])
-        try:
-            return _parse_with_arrow(data, schema, "ignore")
-        except pa.ArrowInvalid:
-            rows = [row for _, row in _objects(path, Run(data.to_pybytes()))]
-            return pa.Table.from_struct_array(pa.array(rows, pa.struct(schema))).cast(schema)
+        schema = pa.schema([scan.schema.field(name) for name in dict.fromkeys(columns) if name not in self._as_json])
+        table = _parse_typed(path, data, schema) if len(schema) else pa.table({})
+        if written := [name for name in dict.fromkeys(columns) if name in self._as_json]:
+            arrays = values_as_written(data.to_pybytes(), written)
+            table = pa.table([*table.columns, *arrays], schema=pa.schema([*schema, *map(json_field, written)]))
+        return table
 
-    def scan_runs(self, path: str, runs: Iterator[Run]) -> tuple[pa.Schema, list[Piece]]:
+    def scan_runs(self, path: str, runs: Iterator[Run]) -> TextScan:
         root = InferredType()
         pieces = [piece_of(run, self._scan_run(path, run, root)) for run in runs]
         fields = []
         for column, node in root.fields.items():
             values = node.values_per_row(root.count)
-            fields.append(pa.field(column, node.type(), metadata={VALUES_PER_ROW: str(values)} if values else None))
-        return pa.schema(fields), pieces
+            field = pa.field(column, node.type(), metadata={VALUES_PER_ROW: str(values)} if values else None)
+            fields.append(json_field(column) if column in self._as_json else field)
+        unlike = () if "as_json" in self.options else root.unlike_objects
+        return TextScan(pa.schema(fields), pieces, warnings=[ScanWarning(unlike_objects(it), it) for it in unlike])
 
     def _scan_run(self, path: str, run: Run, root: InferredType) -> int:
         before = root.count
@@ -75,13 +80,14 @@ class JsonLines(TextFormat):
             self._add_rows(path, run, root, _FIRST_ROWS)
             root.forget_counts()
         if (rows := _parse_if_like(run, root)) is not None:
-            root.add_array(rows)
+            root.add_array(rows, run.data)
         else:
             self._add_rows(path, run, root, None)
         if (root.count - before) * root.nodes > _MAX_CELLS:
-            raise DataError(
+            widest = max(root.fields, key=lambda column: root.fields[column].size())
+            raise Ambiguous(
                 f"{path} has {root.nodes:,} different keys by line {run.line_at(len(run.data))}, each in few rows. "
-                "Store keys that are data in a list, or list their column in the format's option `ignore`."
+                f"Store keys that are data in a list{self._ways_out(widest if root.fields[widest].size() > 1 else '')}."
             )
         return root.count - before
 
@@ -89,10 +95,28 @@ class JsonLines(TextFormat):
         for index, row in islice(_objects(path, run), limit):
             for column in self._ignored:
                 row.pop(column, None)
+            row.update((column, "") for column in self._as_json if column in row)  # any value will be text
             try:
                 root.add(row)
             except Misfit as misfit:
-                raise _error_at(path, run, index, str(misfit)) from None
+                error = _error_at(path, run, index, f"{misfit}{self._ways_out(misfit.column)}")
+                raise (error if misfit.is_damage else Ambiguous(str(error))) from None
+
+    def _ways_out(self, column: str) -> str:
+        if not column:
+            return ""
+        return (
+            f", or set the format's option `as_json: {spelled_list([*self._as_json, column])}` to get the column as "
+            f"JSON text, or `ignore: {spelled_list([*self._ignored, column])}` to leave it out"
+        )
+
+
+def _parse_typed(path: str, data: pa.Buffer, schema: pa.Schema) -> pa.Table:
+    try:
+        return _parse_with_arrow(data, schema, "ignore")
+    except pa.ArrowInvalid:
+        rows = [row for _, row in _objects(path, Run(data.to_pybytes()))]
+        return pa.Table.from_struct_array(pa.array(rows, pa.struct(schema))).cast(schema)
 
 
 def _parse_if_like(run: Run, root: InferredType) -> pa.Array | None:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from riffle_server.formats.base import Piece, Scan
+from riffle_server.formats.base import Scan
 from riffle_server.formats.options import bad_option
-from riffle_server.formats.text.text_file import LINE_END, FindEdge, TextFile, edge_after
-from riffle_server.formats.text.text_format import COMMON_OPTIONS, TextFormat, piece_of
+from riffle_server.formats.text.text_file import LINE_END, FindEdge, Run, TextFile, edge_after
+from riffle_server.formats.text.text_format import COMMON_OPTIONS, TextFormat, TextScan, piece_of
 
 _SCHEMA = pa.schema({"text": pa.string()})
 _EDGES: dict[str, FindEdge] = {
@@ -32,11 +32,11 @@ class Text(TextFormat):
         if self._by not in list(_EDGES):
             raise bad_option(self, "by", "line, paragraph or file")
 
-    def scan_text(self, text: TextFile) -> tuple[pa.Schema, list[Piece], dict[str, Any]]:
-        return _SCHEMA, [piece_of(run, len(self._split(run.data))) for run in text.runs(_EDGES[self._by])], {}
+    def scan_text(self, text: TextFile) -> TextScan:
+        return TextScan(_SCHEMA, [piece_of(run, len(self._split(run.data))) for run in self.runs(text, {})])
 
-    def edge_finder(self, details: Mapping[str, Any]) -> FindEdge:
-        return _EDGES[self._by]
+    def runs(self, text: TextFile, details: Mapping[str, Any]) -> Iterator[Run]:
+        return text.runs(_EDGES[self._by])
 
     def parse(self, path: str, data: pa.Buffer, scan: Scan, columns: Sequence[str]) -> pa.Table:
         return pa.table([self._split(data.to_pybytes())], schema=_SCHEMA)

@@ -21,6 +21,8 @@ FindEdge = Callable[[bytearray], int | None]
 
 LINE_END = re.compile(rb"\n|\r(?=[^\n])")
 
+_SKIP_BYTES = 1 << 20
+_CHARACTER_START = re.compile(rb"[^\x80-\xbf\n]")  # nor between the two bytes of a line end
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -97,9 +99,17 @@ class TextFile:
         return bytes(self._buffer[:size])
 
     def skip(self, size: int) -> None:
-        self._fill(size)
-        self._take(size)
         self.skipped += size
+        while size:  # bit by bit, since it may be most of the file
+            head = self.peek(min(size, _SKIP_BYTES + 4))
+            edge = _CHARACTER_START.search(head, _SKIP_BYTES)
+            step = edge.start() if edge else min(size, _SKIP_BYTES + 4)
+            self._take(step)
+            size -= step
+
+    def stored_size(self, data: bytes) -> int:
+        """Of valid UTF-8, in a file that can be entered."""
+        return len(data if self.encoding == "utf-8" else data.decode().encode(self.encoding))
 
     def runs(self, find_edge: FindEdge) -> Iterator[Run]:
         wanted = usual = BLOCK_BYTES + BLOCK_BYTES // 16
@@ -130,7 +140,7 @@ class TextFile:
         data = bytes(memoryview(self._buffer)[:size])
         del self._buffer[:size]
         if self.encoding != "utf-8" and self.can_be_entered:
-            size = len(data.decode().encode(self.encoding))
+            size = self.stored_size(data)
         elif not data.isascii():
             try:
                 data.decode()

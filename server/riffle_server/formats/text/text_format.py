@@ -6,16 +6,16 @@ import codecs
 import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
 
 from riffle import DataError
-from riffle_server.formats.base import Format, Piece, Scan, Shard
+from riffle_server.formats.base import Format, Piece, Scan, ScanWarning, Shard
 from riffle_server.formats.compression import MAX_WINDOW, Content
 from riffle_server.formats.isolation import LONG_TEXT_BYTES, require_worker
 from riffle_server.formats.options import bad_option
-from riffle_server.formats.text.text_file import FindEdge, Run, TextFile, WrongEncoding
+from riffle_server.formats.text.text_file import Run, TextFile, WrongEncoding
 
 COMMON_OPTIONS = ("encoding", "max_window")
 
@@ -23,6 +23,13 @@ COMMON_OPTIONS = ("encoding", "max_window")
 _NOT_WESTERN = re.compile(
     rb"[\x80-\x9f\xa1-\xff]{4}|[\xc2-\xd1][\x80-\xbf]|[\xe0-\xef][\x80-\x9f\xa1-\xbf][\x80-\xbf]|\0"
 )
+
+
+class TextScan(NamedTuple):
+    schema: pa.Schema
+    pieces: list[Piece]  # one for each run
+    details: Mapping[str, Any] = {}  # what `runs` and `parse` need
+    warnings: Sequence[ScanWarning] = ()
 
 
 def piece_of(run: Run, rows: int) -> Piece:
@@ -40,11 +47,11 @@ class TextFormat(Format):
         self._max_window = self._parse_max_window()
 
     @abstractmethod
-    def scan_text(self, text: TextFile) -> tuple[pa.Schema, list[Piece], dict[str, Any]]:
-        """The schema, a piece for each run, and the details that the two methods below need."""
+    def scan_text(self, text: TextFile) -> TextScan: ...
 
     @abstractmethod
-    def edge_finder(self, details: Mapping[str, Any]) -> FindEdge: ...
+    def runs(self, text: TextFile, details: Mapping[str, Any]) -> Iterator[Run]:
+        """The runs that the scan saw, from the first record on."""
 
     @abstractmethod
     def parse(self, path: str, data: pa.Buffer, scan: Scan, columns: Sequence[str]) -> pa.Table:
@@ -77,19 +84,19 @@ class TextFormat(Format):
 
     def _scan(self, shard: Shard, encoding: str | None) -> Scan:
         text = TextFile(shard.file, encoding, self._max_window)
-        schema, pieces, details = self.scan_text(text)
-        details["encoding"] = text.encoding
+        schema, pieces, details, warnings = self.scan_text(text)
+        details = {**details, "encoding": text.encoding}
         if not text.can_be_entered:
             details["skip"] = text.skipped
             pieces = [Piece(sum(p.rows for p in pieces), sum(p.size for p in pieces), 0, shard.file.size)]
-        return Scan.of(schema, pieces, details, text.content.digest, digest_covers_all=text.content.is_all_read)
+        return Scan.of(schema, pieces, details, text.content.digest(), digest_covers_all=True, warnings=warnings)
 
     def _runs_of(self, shard: Shard, scan: Scan, piece: Piece) -> Iterator[pa.Buffer]:
         encoding = scan.details["encoding"]
         if "skip" in scan.details:
             text = TextFile(shard.file, encoding, self._max_window)
             text.skip(scan.details["skip"])
-            yield from (pa.py_buffer(run.data) for run in text.runs(self.edge_finder(scan.details)))
+            yield from (pa.py_buffer(run.data) for run in self.runs(text, scan.details))
         else:
             if piece.size > LONG_TEXT_BYTES:
                 require_worker()

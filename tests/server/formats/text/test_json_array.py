@@ -4,8 +4,10 @@ import json
 import pytest
 
 from riffle import DataError
+from riffle_server.formats import Ambiguous
 from riffle_server.formats.text.json_array import Json
 from riffle_server.formats.text.jsonl import JsonLines
+from tests.support.streamed import advice
 from tests.support.text_shards import json_lines, read_rows, shard_at, use_small_blocks
 
 ROWS = [{"id": n, "text": 'é"},{]' + "\\" * n, "inner": [{"a": [n, n]}, {"a": []}]} for n in range(12)]
@@ -66,3 +68,34 @@ def test_other_json_is_refused_with_the_cause(tmp_path, content, message):
 def test_an_array_read_as_json_lines_names_the_right_format(tmp_path):
     with pytest.raises(DataError, match="`format: json`"):
         JsonLines().scan(shard_at(tmp_path / "a.jsonl", json.dumps(ROWS)))
+
+
+@pytest.mark.parametrize("block_bytes", [40, 1 << 20])
+@pytest.mark.parametrize(
+    "save", [str.encode, lambda text: text.encode("utf-16"), lambda text: gzip.compress(text.encode())]
+)
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"version": 1, "data": ROWS},
+        {"é": ["data", {"data": [{"a": 1}]}], "note": '"data": [{', "my, rows": ROWS, "more": [1, "x"] * 30},
+        {"result": {"count": 12, "page": {}, "rows": ROWS}},
+    ],
+)
+def test_the_advice_on_rows_in_a_field_gives_those_rows(tmp_path, monkeypatch, document, save, block_bytes):
+    use_small_blocks(monkeypatch, block_bytes)
+    monkeypatch.setattr("riffle_server.formats.text.text_file._SKIP_BYTES", 5)
+    shard = shard_at(tmp_path / "a.json", save(json.dumps(document, ensure_ascii=False) + "\n"))
+    with pytest.raises(Ambiguous, match="holds one object") as error:
+        Json().scan(shard)
+    assert read_rows(Json(advice(error.value, "field")), shard) == ROWS
+
+
+def test_a_field_is_read_only_from_one_whole_object_that_has_it(tmp_path):
+    content = json.dumps({"train": ROWS[:1], "test": [], "n": 1})
+    assert read_rows(Json({"field": "test"}), shard_at(tmp_path / "a.json", content)) == []
+    with pytest.raises(Ambiguous, match="`field: train`"):
+        Json({"field": "dev"}).scan(shard_at(tmp_path / "a.json"))
+    for other in (f"{content}\n{content}", *(content[:size] for size in range(1, len(content)))):
+        with pytest.raises(DataError, match=r"a\.json"):
+            Json({"field": "train"}).scan(shard_at(tmp_path / "a.json", other))
