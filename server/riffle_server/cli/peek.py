@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ import pyarrow as pa
 from riffle._wire.table import SpanTable
 from riffle_server.cli.options import with_resources
 from riffle_server.cli.output import json_line, print_lines
-from riffle_server.cli.plain import for_json, plain_rows
+from riffle_server.cli.plain import for_json, plain_rows, shortened
 from riffle_server.cli.reading import scan, seed_option, split_option
 from riffle_server.delivery.engine import Engine, mean_sample_bytes
 from riffle_server.delivery.payload import PayloadReader
@@ -32,27 +33,38 @@ _SPAN_BYTES = 1 << 20
 @click.option("-n", "count", type=click.IntRange(0), default=5, show_default=True, help="At most this many samples.")
 @click.option("--all", "everything", is_flag=True, help="One epoch, or every sample once if the epoch is endless.")
 @click.option("--in-order", is_flag=True, help="Unshuffled, one source after another.")
+@click.option("--full", is_flag=True, help="Do not shorten long values on a terminal.")
 @split_option
 @seed_option
 @with_resources
 def peek(
-    recipe: str, count: int, everything: bool, in_order: bool, split: str, seed: int | None, resources: Resources
+    recipe: str,
+    count: int,
+    everything: bool,
+    in_order: bool,
+    full: bool,
+    split: str,
+    seed: int | None,
+    resources: Resources,
 ) -> None:
     """Print samples as JSON Lines, in the stream's order.
 
     RECIPE is a recipe file or a path to data. Bytes are shown in base64. Dates, decimals and numbers that are not
-    finite are shown as text.
+    finite are shown as text. On a terminal, long values are shortened.
     """
     parsed, catalog = recipe_at(recipe), resources.catalog()
     if everything and parsed.epoch == "endless":
         parsed = replace(parsed, epoch="each_once")
     stream_state = Seeker(scan(catalog, parsed, split, in_order)).start(Geometry(), seed)
+    shorten = sys.stdout.isatty() and not full
     asyncio.run(
-        _print_samples(Engine(resources.memory, catalog.cache), stream_state, math.inf if everything else count)
+        _print_samples(
+            Engine(resources.memory, catalog.cache), stream_state, math.inf if everything else count, shorten
+        )
     )
 
 
-async def _print_samples(engine: Engine, stream_state: StreamState, left: float) -> None:
+async def _print_samples(engine: Engine, stream_state: StreamState, left: float, shorten: bool) -> None:
     run_order, mark = stream_state.run_order, stream_state.mark
     producer = SpanProducer(engine, run_order, mark, ConsumerId(), _as_received)
     producer.start(0, int(max(1, min(left, _SPAN_BYTES // mean_sample_bytes(run_order, mark)))), prefetch=False)
@@ -60,7 +72,7 @@ async def _print_samples(engine: Engine, stream_state: StreamState, left: float)
         while left > 0:
             samples, ends_epoch = await producer.next()
             rows = plain_rows(samples.slice(0, int(min(left, len(samples)))))
-            print_lines(map(_line, rows))
+            print_lines(map(_line, map(shortened, rows) if shorten else rows))
             left = 0 if ends_epoch else left - len(rows)
     finally:
         producer.close()

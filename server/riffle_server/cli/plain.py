@@ -8,6 +8,10 @@ from typing import Any
 
 import pyarrow as pa
 
+_MOST_CHARACTERS = 200
+_MOST_BYTES = 24
+_MOST_ITEMS = 16
+
 
 def plain_rows(samples: pa.RecordBatch) -> list[dict[str, Any]]:
     columns = [column.cast(_with_text(column.type)) for column in samples.columns]
@@ -25,6 +29,22 @@ def _with_text(kind: pa.DataType) -> pa.DataType:
         item = _with_text(kind.value_type)
         return kind if item == kind.value_type else pa.large_list(item)
     return pa.string() if pa.types.is_temporal(kind) or pa.types.is_decimal(kind) else kind
+
+
+def shortened(value: Any, most_items: int = _MOST_ITEMS) -> Any:
+    """For people to read. Each cut says how long the whole is."""
+    if isinstance(value, dict):
+        return {name: shortened(item, most_items) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        if value and isinstance(value[0], list):  # or an image would still fill the screen
+            most_items = 3
+        items = [shortened(item, most_items) for item in value[:most_items]]
+        return items + [f"... ({len(value):,} items)"] * (len(value) > most_items)
+    if isinstance(value, bytes) and len(value) > _MOST_BYTES:
+        return f"{for_json(value[:_MOST_BYTES])}... ({len(value):,} bytes)"
+    if isinstance(value, str) and len(value) > _MOST_CHARACTERS:
+        return f"{value[:_MOST_CHARACTERS]}... ({len(value):,} characters)"
+    return value
 
 
 def for_json(value: Any) -> Any:

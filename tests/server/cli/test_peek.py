@@ -2,6 +2,7 @@ import datetime
 import decimal
 import json
 import os
+import pty
 import subprocess
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import riffle
+from riffle_server.cli.main import riffle as command_line
 from tests.support.commands import json_lines, numbered_source, run_here, write_rows
 from tests.support.servers import RIFFLE, run_riffle, write_recipe
 from tests.support.token_files import write_megatron
@@ -125,3 +127,24 @@ def test_a_mistake_is_one_message_without_a_traceback(tmp_path, command):
     assert (result.returncode, result.stdout) == (1, "")
     assert "missing.yaml" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_long_values_are_shortened_only_on_a_terminal(tmp_path, monkeypatch):
+    row = {"text": "x" * 300, "ids": list(range(20)), "image": [[0] * 5] * 5, "short": [{"a": "b"}]}
+    pq.write_table(pa.Table.from_pylist([row | {"data": bytes(30)}]), tmp_path / "a.parquet")
+    whole = row | {"data": "A" * 40}
+    assert json_lines("peek", tmp_path / "a.parquet") == [whole]
+
+    screen, terminal = pty.openpty()
+    with os.fdopen(screen) as shown, os.fdopen(terminal, "w") as out:
+        monkeypatch.setattr("sys.stdout", out)
+        for flags in (["--full"], []):
+            command_line.main(["peek", str(tmp_path / "a.parquet"), *flags], standalone_mode=False)
+        assert json.loads(shown.readline()) == whole
+        assert json.loads(shown.readline()) == {
+            "text": "x" * 200 + "... (300 characters)",
+            "ids": [*range(16), "... (20 items)"],
+            "image": [*[[0, 0, 0, "... (5 items)"]] * 3, "... (5 items)"],
+            "short": [{"a": "b"}],
+            "data": "A" * 32 + "... (30 bytes)",
+        }
