@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
@@ -14,15 +14,18 @@ from riffle_server.cli.options import with_resources
 from riffle_server.cli.output import json_line, print_lines, print_notes, printable, table
 from riffle_server.cli.reading import scan, seed_option, split_option
 from riffle_server.delivery.engine import Engine, window_bytes
+from riffle_server.inspect.columns import Column, columns_by_source
 from riffle_server.inspect.forecast import Forecast, SourceForecast, Window
 from riffle_server.order.constants import MIN_DEFAULT_WINDOW
 from riffle_server.recipe.sizes import format_size
 from riffle_server.service.access.recipes import recipe_at
 from riffle_server.service.state import Resources
+from riffle_server.storage.secrets import redact
 
 _MANY_PASSES = 4  # beyond about this many, a repeated sample teaches a model much less than a new one
 _BATCHES_IN_WINDOW = 10  # with fewer, consecutive batches are largely the same few blocks
 _NAMES_SHOWN = 5
+_COLUMNS_SHOWN = 40
 _MOST_SAMPLES = 10**18
 
 
@@ -37,6 +40,8 @@ class Plan:
     by: str
     window_bytes: int
     warnings: list[str]
+    columns: dict[str, list[Column]]  # by source
+    notes: list[str]  # from the listing and the scan, such as what was left out
 
 
 def _count(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
@@ -69,7 +74,7 @@ def plan(
     seed: int | None,
     resources: Resources,
 ) -> None:
-    """Show sizes, shares, passes, shuffle quality and memory, before training.
+    """Show sizes, shares, passes, columns, shuffle quality and memory, before training.
 
     RECIPE is a recipe file or a path to data.
     """
@@ -100,6 +105,8 @@ def _plan(forecast: Forecast, engine: Engine, samples: int | None, batch_size: i
         scanned_recipe.weigher.by,
         window_bytes(forecast.run_order),
         [*_about_sources(sources, budget, batch_size or 0), *_about_serving(forecast, engine)],
+        columns_by_source(scanned_recipe),
+        list(map(redact, scanned_recipe.notes)),
     )
 
 
@@ -167,7 +174,24 @@ def _report(result: Plan, name: str, resources: Resources) -> list[str]:
         "",
         "The drawn counts are estimates from the shares.",
         f"The shuffle holds {format_size(result.window_bytes)} at once. --memory is {format_size(resources.memory)}.",
+        *_columns(result.columns),
     ]
+
+
+def _columns(by_source: Mapping[str, Sequence[Column]]) -> Iterator[str]:
+    """Sources with the same columns share a table."""
+    alike: dict[tuple[Column, ...], list[str]] = {}
+    for name, columns in by_source.items():
+        alike.setdefault(tuple(columns), []).append(name)
+    for columns, names in alike.items():
+        rows = [["", each.name, each.type, _shape(each.shape)] for each in columns[:_COLUMNS_SHOWN]]
+        yield from ("", f"Columns of {printable(_some(names))}:", *(table(rows, "<<<<") if rows else ()))
+        if len(columns) > len(rows):
+            yield f"  and {len(columns) - len(rows):,} more, which --json lists"
+
+
+def _shape(shape: Sequence[int | None]) -> str:
+    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]" if shape else ""
 
 
 def _shuffle(window: Window | None) -> str:

@@ -150,3 +150,30 @@ def test_a_plot_without_matplotlib_gives_the_install_command(recipe, tmp_path, m
 
 def test_the_report_calls_the_drawn_counts_estimates(recipe):
     assert "drawn counts are estimates" in str(run_here("plan", recipe()))
+
+
+def test_columns_are_shown_with_their_types_and_shapes(recipe, tmp_path):
+    np.savez(tmp_path / "arrays.npz", image=np.zeros((4, 8, 6), np.uint8), score=np.zeros(4, np.float32))
+    rows = [{"text": "a", "pair": [1, 2], "ids": [1]}, {"text": "b", "pair": [3, 4], "ids": [2, 3]}]
+    paths = [tmp_path / "arrays.npz", *(write_rows(tmp_path / f"{name}.jsonl", rows) for name in "ab")]
+    path = recipe([{"name": each.stem, "path": str(each)} for each in paths])
+
+    assert run_here("plan", path)[0].split("\n\n")[-2:] == [
+        "Columns of arrays:\n  image  uint8    [8, 6]\n  score  float32",
+        "Columns of a, b:\n  text  string\n  pair  int64   [2]\n  ids   int64   [?]\n",
+    ]
+    assert planned(path)["columns"]["b"][2] == {"name": "ids", "type": "int64", "shape": [None]}
+    packed = planned(recipe([str(paths[1])], pack={"length": 4, "column": "ids", "shift": True}))
+    assert [(each["name"], each["shape"]) for each in packed["columns"]["a.jsonl"]] == [("input_ids", [4])]
+
+
+def test_what_was_left_out_is_named_with_the_reason(recipe, tmp_path):
+    write_rows(tmp_path / "data/a.jsonl", [{"id": 1}])
+    (tmp_path / "data/b.jsonl").write_text('{"id": 2}\n{"id')
+    (tmp_path / "data/c.dump").write_text("?")
+    path = recipe([str(tmp_path / "data")], on_error="skip")
+    passed_over, damaged = planned(path)["notes"]
+
+    assert "do not seem to be data: c.dump" in passed_over
+    assert "damaged shard" in damaged
+    assert run_here("plan", path)[1].splitlines() == [passed_over, damaged]

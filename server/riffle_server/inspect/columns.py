@@ -1,0 +1,40 @@
+"""The columns of a source as its samples hold them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from riffle_server.formats.base import VALUES_PER_ROW, VARIES
+from riffle_server.formats.casting import is_list
+from riffle_server.run.scanned_recipe import ScannedRecipe
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    name: str
+    type: str  # of the values within any lists
+    shape: tuple[int | None, ...]  # of one sample; None for a length that may vary
+
+    @classmethod
+    def of(cls, field: pa.Field) -> Column:
+        kind, shape = field.type, []
+        while is_list(kind):
+            shape.append(kind.list_size if pa.types.is_fixed_size_list(kind) else None)
+            kind = kind.value_type
+        count = (field.metadata or {}).get(VALUES_PER_ROW)
+        if shape == [None] and count not in (None, VARIES):
+            shape = [int(count)]
+        name = f"float{kind.bit_width}" if pa.types.is_floating(kind) else str(kind).replace("large_", "")
+        return cls(field.name, name, tuple(shape))
+
+
+def columns_by_source(scanned_recipe: ScannedRecipe) -> dict[str, list[Column]]:
+    pack, found = scanned_recipe.recipe.pack, {}
+    for source, schema in zip(scanned_recipe.sources, scanned_recipe.columns(single_source=True), strict=True):
+        columns = list(map(Column.of, schema))
+        if pack:  # what is sent also has the documents' lengths, and with `shift` one more token
+            columns = [replace(each, shape=(pack.length,)) for each in columns if None not in each.shape]
+        found[source.name] = columns
+    return found
