@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from riffle_server.order.keys import Ints
+from riffle_server.order.runs import Runs
+from riffle_server.order.short_pass import ShortPass
 from riffle_server.order.timeline import Phase, Timeline
 from riffle_server.order.window import SourceOrder
 
@@ -43,7 +45,9 @@ class SourceSteps(NamedTuple):
 class Order:
     """The one global order. Threads may share it."""
 
-    def __init__(self, timeline: Timeline, sources: Sequence[SourceOrder | None], block_samples: int = 1024) -> None:
+    def __init__(
+        self, timeline: Timeline, sources: Sequence[SourceOrder | ShortPass | None], block_samples: int = 1024
+    ) -> None:
         """A source that cannot be drawn is None. `block_samples`, a block's usual size, only sets units of work."""
         self.timeline = timeline
         self._sources = sources
@@ -86,10 +90,15 @@ class Order:
             addresses = self._source(source).addresses(first, int(draws.max()) + 1)
         return Samples(np.full(len(draws), source, np.int64), draws, addresses[draws - first])
 
-    def draw_of(self, source: int, pass_number: int, address: int) -> int:
-        """The draw at which a sample comes in one pass of its source."""
+    def draw_of(self, source: int, pass_number: int, address: int) -> int | None:
+        """The draw at which a sample comes in one pass of its source; None if it sits out that pass."""
         with self._lock:
             return self._source(source).draw_of(pass_number, address)
+
+    def given(self, source: int, draw: int) -> Runs:
+        """The addresses that a source has given before `draw`, in the pass of that draw."""
+        with self._lock:
+            return self._source(source).given(draw)
 
     def blocks_in_use(self, first: Ints, last: Ints) -> Iterator[tuple[int, Ints]]:
         """The passes and blocks that are open at any time while the sources go from `first` to `last` draws."""
@@ -99,7 +108,7 @@ class Order:
                     found = list(order.blocks_in_use(low, min(high, low + 2 * order.size)))
                 yield from found
 
-    def _source(self, source: int) -> SourceOrder:
+    def _source(self, source: int) -> SourceOrder | ShortPass:
         order = self._sources[source]
         assert order is not None, "a source without samples has weight"
         return order

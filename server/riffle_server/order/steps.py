@@ -25,6 +25,7 @@ class Mark:
     epoch: int = 0
     epoch_step: int = 0  # the epoch's first step
     epoch_position: int = 0
+    epoch_end: int = 0  # where a short pass has cut the epoch short: the position at which it ends
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,8 @@ class Steps:
         rules = self.timeline.rules
         if rules.has_laps:
             return self.timeline.end_of_lap(mark.phase, mark.epoch)
+        if mark.epoch_end:
+            return mark.epoch_end
         return mark.epoch_position + rules.epoch if isinstance(rules.epoch, int) else LAST_SLOT
 
     def left(self, mark: Mark) -> int:
@@ -68,7 +71,7 @@ class Steps:
         """`mark`, moved into the next epoch if its own has no step left."""
         if self.left(mark):
             return mark
-        following = replace(mark, epoch=mark.epoch + 1, epoch_step=mark.step, epoch_position=mark.position)
+        following = Mark(mark.phase, mark.step, mark.position, mark.epoch + 1, mark.step, mark.position)
         if mark.epoch_position < mark.position and self.left(following):
             return following
         raise OutOfReach(
@@ -102,7 +105,7 @@ class Steps:
 
     def _jump(self, before: Mark, after: Mark, step: int) -> Mark:
         """Repeats the epoch from `before` to `after`, as often as fits before `step` and it is known to repeat."""
-        if before.step != before.epoch_step:
+        if before.step != before.epoch_step or before.epoch_end:
             return after
         steps, positions = after.step - before.step, after.position - before.position
         epochs = (step - after.step) // steps
@@ -127,6 +130,6 @@ class Steps:
             return 0
         sources = zip(phase.weighting.weights, phase.drawn, rules.sizes, strict=True)
         whole_passes = rules.whole_steps or all(drawn % size == 0 for weight, drawn, size in sources if weight)
-        if not whole_passes or phase.lap_position != before.position:
+        if not whole_passes or phase.lap_position != before.position or phase.lap_drawn != phase.drawn:
             return 0
         return max(0, (rules.next_change(before.position) - 1 - after.position) // (after.position - before.position))

@@ -15,6 +15,7 @@ import numpy as np
 from riffle_server.order.constants import MAX_STRIPES, SORT_LIMIT
 from riffle_server.order.keys import Ints, hash_many, hash_one, key
 from riffle_server.order.permutation import feistel, permutation
+from riffle_server.order.runs import Runs
 
 ROW_BITS = 32
 ROW_MASK = (1 << ROW_BITS) - 1
@@ -55,6 +56,18 @@ class SourceOrder(ABC):
     def draw_of(self, number: int, address: int) -> int:
         """The draw at which a sample comes in pass `number`."""
 
+    def given(self, draw: int) -> Runs:
+        """The samples that have come before `draw` in its pass. Only those of open blocks are worked out one by one."""
+        number, offset = divmod(draw, self.size)
+        finished, since = self._finished_blocks(number, offset)
+        whole = Runs.of((finished + self._first_block) << ROW_BITS, self._sizes[finished])
+        draws = range(draw - offset + since, draw, SORT_LIMIT)
+        return Runs.union([whole, *(Runs.of(self.addresses(each, min(each + SORT_LIMIT, draw))) for each in draws)])
+
+    @abstractmethod
+    def _finished_blocks(self, number: int, offset: int) -> tuple[Ints, int]:
+        """Blocks whose samples all come before `offset` in the pass, and an offset before which no others do."""
+
     def _search(self, address: int, first: int, last: int) -> int:
         return first + int(np.flatnonzero(self.addresses(first, last) == address)[0])
 
@@ -87,6 +100,10 @@ class _InOrder(SourceOrder):
     def _open_blocks(self, number: int, first: int, last: int) -> Ints:
         low, high = np.searchsorted(self._starts, [first, last], side="right")
         return np.arange(low - 1, high, dtype=np.int64)
+
+    def _finished_blocks(self, number: int, offset: int) -> tuple[Ints, int]:
+        block = self._open_blocks(number, offset, offset)[0]
+        return np.arange(block, dtype=np.int64), int(self._starts[block])
 
     def _address_of(self, samples: Ints) -> Ints:
         blocks = np.searchsorted(self._starts, samples, side="right") - 1
@@ -159,6 +176,11 @@ class _Sliding(SourceOrder):
         end_tick = self._ticks[self._round_at(number, last)[0] + 1]
         oldest = max(0, first_tick - self._stripes + 1)
         return self._pass(number)[0][oldest * self._cohort_blocks : end_tick * self._cohort_blocks]
+
+    def _finished_blocks(self, number: int, offset: int) -> tuple[Ints, int]:
+        blocks, starts = self._pass(number)
+        oldest = max(0, int(self._ticks[self._round_at(number, offset)[0]]) - self._stripes + 1)
+        return blocks[: oldest * self._cohort_blocks], int(starts[self._ticks.searchsorted(oldest, "right") - 1])
 
     def _round_at(self, number: int, offset: int) -> tuple[int, int]:
         starts = self._pass(number)[1]
