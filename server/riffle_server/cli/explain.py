@@ -21,7 +21,7 @@ from riffle_server.cli.output import json_line, print_lines, print_notes, table
 from riffle_server.cli.reading import scan, seed_option, split_option
 from riffle_server.inspect.history import History, Visit
 from riffle_server.inspect.origins import Origin, Origins, Row
-from riffle_server.order.steps import OutOfReach
+from riffle_server.run.run_order import within_reach
 from riffle_server.run.saved import Saved, as_begun, pins_for, read_checkpoint
 from riffle_server.run.scanned_recipe import ScannedRecipe
 from riffle_server.service.access.recipes import recipe_at
@@ -82,26 +82,24 @@ def explain(
         raise click.UsageError("--steps needs --checkpoint, which says how large the run's steps are.")
     saved = None if checkpoint is None else _saved(checkpoint)
     try:
-        scanned_recipe = _scanned_recipe(recipe, split, saved, resources)
-        history = History(scanned_recipe, saved, seed)
+        scanned = _scanned_recipe(recipe, split, saved, resources)
+        history = History(scanned, saved, seed)
     except CheckpointError as error:
         advice = (
             "\nTo explain a run, give its recipe as it was when the checkpoint was made: no change is accepted here."
         )
         raise CheckpointError(f"{error}{advice * ('accept_changes' in str(error))}") from None
-    origins = Origins(scanned_recipe, history.seed)
-    try:
+    origins = Origins(scanned, history.seed)
+    with within_reach():
         if row:
-            findings = _where_seen(scanned_recipe, history, origins, *row)
+            findings = _where_seen(scanned, history, origins, *row)
         else:
             wanted = steps or positions or range(0)
             visits = (history.at_steps if steps else history.at_positions)(wanted.start, wanted.stop)
             findings = ((visit, each) for visit in visits for each in origins.of(visit.address, visit.pass_number))
-        records = _records(scanned_recipe, findings, saved is not None)
+        records = _records(scanned, findings, saved is not None)
         while some := list(islice(records, _LINES_AT_ONCE)):
             print_lines(map(json_line, some) if as_json else _as_table(some))
-    except OutOfReach as error:
-        raise RecipeError(str(error)) from None
 
 
 def _saved(text: str) -> Saved:
@@ -131,28 +129,26 @@ def _scanned_recipe(path: str, split: str, saved: Saved | None, resources: Resou
 
 
 def _where_seen(
-    scanned_recipe: ScannedRecipe, history: History, origins: Origins, shard: str, number: int
+    scanned: ScannedRecipe, history: History, origins: Origins, shard: str, number: int
 ) -> Iterator[Finding]:
     if history.first_position:
         print_notes([f"The checkpoint describes only positions from {history.first_position:,} on."])
-    for row in _rows_named(scanned_recipe, shard, number):
+    for row in _rows_named(scanned, shard, number):
         why = "`where` or `splits` leaves it out"
-        if places := origins.places(row):
+        if documents := origins.blocks_of(row):
             why = "it is not drawn in the part of the run that was searched"
-            for visit in history.visits(row.source, partial(origins.addresses, row.source, places)):
+            for visit in history.visits(row.source, partial(origins.addresses, row.source, documents)):
                 why = ""
                 yield from ((visit, each) for each in origins.of(visit.address, visit.pass_number) if each.row == row)
         if why:
-            print_notes(
-                [f'Row {number:,} of {shard} is not seen in "{scanned_recipe.sources[row.source].name}": {why}.']
-            )
+            print_notes([f'Row {number:,} of {shard} is not seen in "{scanned.sources[row.source].name}": {why}.'])
 
 
-def _rows_named(scanned_recipe: ScannedRecipe, name: str, number: int) -> list[Row]:
+def _rows_named(scanned: ScannedRecipe, name: str, number: int) -> list[Row]:
     """In the shard with that path, or else in all whose paths end with `name`."""
     shards = [
         (Row(source, index, number), each.shard.listed.file.path, each.shard.rows)
-        for source, snapshot in enumerate(scanned_recipe.snapshots)
+        for source, snapshot in enumerate(scanned.snapshots)
         for index, each in enumerate(snapshot.reader.shards)
     ]
     spellings = name, f"{name.removesuffix('.bin')}.idx"  # a Megatron pair is listed under its index
@@ -160,26 +156,20 @@ def _rows_named(scanned_recipe: ScannedRecipe, name: str, number: int) -> list[R
     ends = tuple(f"/{spelling}" for spelling in spellings)
     named = [each for each in shards if each[1] in whole] or [each for each in shards if each[1].endswith(ends)]
     if not named:
-        raise RecipeError(
-            f'split "{scanned_recipe.split}" has no shard {name!r}. Give a name or path such as {shards[0][1]}.'
-        )
+        raise RecipeError(f'split "{scanned.split}" has no shard {name!r}. Give a name or path such as {shards[0][1]}.')
     if number >= (rows := max(rows for _, _, rows in named)):
         raise RecipeError(f"{name} has {rows:,} rows, counted from 0, so there is no row {number:,}.")
     return [row for row, _, rows in named if number < rows]
 
 
-def _records(scanned_recipe: ScannedRecipe, findings: Iterator[Finding], with_steps: bool) -> Iterator[dict[str, Any]]:
+def _records(scanned: ScannedRecipe, findings: Iterator[Finding], with_steps: bool) -> Iterator[dict[str, Any]]:
     @cache
     def path(source: int, shard: int) -> str:
-        return redact(scanned_recipe.snapshots[source].reader.shards[shard].shard.listed.file.path)
+        return redact(scanned.snapshots[source].reader.shards[shard].shard.listed.file.path)
 
     for visit, (row, tokens, offset, eos) in findings:
         record: dict[str, Any] = {"step": visit.step} if with_steps else {}
-        record |= {
-            "position": visit.position,
-            "source": scanned_recipe.sources[row.source].name,
-            "pass": visit.pass_number,
-        }
+        record |= {"position": visit.position, "source": scanned.sources[row.source].name, "pass": visit.pass_number}
         record |= {"shard": path(row.source, row.shard), "row": row.number}
         record |= {"tokens": tokens} if tokens else {}
         yield record if offset is None else record | {"offset": offset, "eos": eos}

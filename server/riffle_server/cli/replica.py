@@ -1,4 +1,4 @@
-"""`riffle serve` for a Ray actor. It ends when standard input closes, which it does however the actor dies."""
+"""`riffle serve` for a Ray actor or the demo. It ends when standard input closes, so it never outlives its parent."""
 
 import os
 import signal

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from riffle import RecipeError
 from riffle_server.order.keys import Ints
 from riffle_server.order.ranges import spread
 from riffle_server.order.samples import Samples
-from riffle_server.order.steps import Mark, OutOfReach
-from riffle_server.run.run_order import RunOrder
+from riffle_server.order.steps import Mark
+from riffle_server.run.run_order import RunOrder, within_reach
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,14 +56,10 @@ class SpanCutter:
         self.mark, self._skip = mark, skip
 
     def next(self) -> Span:
-        try:
+        with within_reach():
             span = self._cut()
-        except OutOfReach as error:
-            raise RecipeError(str(error)) from None
-        self.mark, self._skip = (
-            span.after,
-            self._consumer_id.worker if span.ends_epoch else self._consumer_id.workers - 1,
-        )
+        self.mark = span.after
+        self._skip = self._consumer_id.worker if span.ends_epoch else self._consumer_id.workers - 1
         return span
 
     def _cut(self) -> Span:

@@ -48,18 +48,16 @@ class SourceForecast:
 class Forecast:
     """Counts follow the weights exactly here. A stream's differ by the few samples that True shares allows."""
 
-    def __init__(self, scanned_recipe: ScannedRecipe, seed: int | None = None) -> None:
-        self.scanned_recipe = scanned_recipe
-        self._seeker = Seeker(scanned_recipe)
+    def __init__(self, scanned: ScannedRecipe, seed: int | None = None) -> None:
+        self.scanned_recipe = scanned
+        self._seeker = Seeker(scanned)
         self._start = self._seeker.start(Geometry(), seed)  # each step is one sample
         self.run_order = self._start.run_order
         self.epoch_samples = self.run_order.epoch_steps(self._start.mark) or None  # of the first; None if it is endless
-        self.sample_sizes = np.array(
-            [scanned_recipe.sample_size(source) for source in range(len(scanned_recipe.sources))]
-        )
+        self.sample_sizes = np.array([scanned.sample_size(source) for source in range(len(scanned.sources))])
 
     def sources(self, budget: int) -> list[SourceForecast]:
-        scanned_recipe, drawn = self.scanned_recipe, self.drawn([budget])[0]
+        scanned, drawn = self.scanned_recipe, self.drawn([budget])[0]
         shares = drawn * self.sample_sizes / (drawn @ self.sample_sizes)
         return [
             SourceForecast(
@@ -73,18 +71,16 @@ class Forecast:
                 round(drawn[number]),
                 self._window(number),
             )
-            for number, (source, snapshot) in enumerate(
-                zip(scanned_recipe.sources, scanned_recipe.snapshots, strict=True)
-            )
+            for number, (source, snapshot) in enumerate(zip(scanned.sources, scanned.snapshots, strict=True))
         ]
 
     def drawn(self, positions: Sequence[int]) -> Floats:
         """The samples that each source has given before each of the rising `positions`, one line for each."""
         if self.run_order.rules.epoch == "each_once":  # only the order itself tells when each source drops out
-            stream_state, lines = self._start, []
+            stream, lines = self._start, []
             for position in positions:
-                stream_state = self._seeker.seek(stream_state, position)
-                lines.append(self.run_order.drawn(stream_state.mark))
+                stream = self._seeker.seek(stream, position)
+                lines.append(self.run_order.drawn(stream.mark))
             return np.array(lines, np.float64)
         starts, shares = zip((0, self.scanned_recipe.shares), *self.scanned_recipe.schedule, strict=True)
         lengths = np.diff([*starts, np.inf])

@@ -23,7 +23,7 @@ _SPAN_POSITIONS = 1 << 14
 
 
 class Visit(NamedTuple):
-    """One sample at its place in a run."""
+    """One occurrence of a sample in a run."""
 
     position: int
     step: int | None  # None where no checkpoint says how positions were cut into steps
@@ -33,7 +33,7 @@ class Visit(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class _Leg:
-    """A part of the run that one course describes."""
+    """A part of the run that one RunOrder describes."""
 
     start: StreamState
     stop: int  # a position
@@ -43,23 +43,18 @@ class _Leg:
     def run_order(self) -> RunOrder:
         return self.start.run_order
 
-    @property
-    def width(self) -> int:
-        """Of its largest step."""
-        return max(self.run_order.rules.widths or (self.run_order.steps.global_batch,))
-
 
 class History:
     """A run as far back as a checkpoint describes it, and on from there. Without one, a run that starts now."""
 
-    def __init__(self, scanned_recipe: ScannedRecipe, saved: Saved | None, seed: int | None) -> None:
-        self._scanned_recipe, self._seeker = scanned_recipe, Seeker(scanned_recipe)
-        stop = int(scanned_recipe.sizes.sum()) if scanned_recipe.evaluation else _LAST_POSITION
+    def __init__(self, scanned: ScannedRecipe, saved: Saved | None, seed: int | None) -> None:
+        self._scanned, self._seeker = scanned, Seeker(scanned)
+        stop = int(scanned.sizes.sum()) if scanned.evaluation else _LAST_POSITION
         if saved is None:
             self._now = self._seeker.start(Geometry(), seed)
             self._legs = [_Leg(self._now, stop, False)]
         else:
-            self._now = self._seeker.resume(_geometry_of(saved, scanned_recipe), saved, seed)
+            self._now = self._seeker.resume(_geometry_of(saved, scanned), saved, seed)
             earliest = self._earliest()
             self._legs = [_Leg(earliest, stop, True)]
             # A new global batch cuts the same order into other steps, so earlier positions are still known.
@@ -97,7 +92,7 @@ class History:
 
         It looks as far as the end of the checkpoint's epoch or, if that is endless, of the source's pass.
         """
-        size = int(self._scanned_recipe.sizes[source])
+        size = int(self._scanned.sizes[source])
         for leg in self._legs:
             run_order, at = leg.run_order, leg.start
             member = run_order.source_numbers.tolist().index(source)
@@ -126,7 +121,8 @@ class History:
         if leg is not self._legs[-1]:
             mark = self._seeker.seek(leg.start, leg.stop).mark
         elif run_order.rules.epoch == "endless":
-            return _LAST_POSITION // leg.width, max(1, -(-int(run_order.drawn(mark)[member]) // size)) * size
+            passes_begun = max(1, -(-int(run_order.drawn(mark)[member]) // size))
+            return _LAST_POSITION // run_order.largest_step, passes_begun * size
         elif not 0 < mark.step == mark.epoch_step:  # a checkpoint between two epochs belongs to the earlier
             mark = run_order.steps.advance(mark, run_order.steps.left(mark))
         return mark.step, int(run_order.drawn(mark)[member])
@@ -137,37 +133,35 @@ class History:
             near = self._last_step(near, lambda mark: mark.position <= first, near.mark.step + first)
         else:
             near = self._seeker.seek(near, first)
-        steps = max(1, min(last - first, _SPAN_POSITIONS) // leg.width)
+        steps = max(1, min(last - first, _SPAN_POSITIONS) // leg.run_order.largest_step)
         cutter = SpanCutter(leg.run_order, near.mark, ConsumerId(), 0, steps)
         while cutter.mark.position < last:
             span = cutter.next()
             yield from (visit for visit in self._visits_in(leg, span) if first <= visit.position < last)
-            if span.ends_epoch and self._scanned_recipe.evaluation:  # it would start again
+            if span.ends_epoch and self._scanned.evaluation:  # it would start again
                 return
 
-    def _step_of(self, stream_state: StreamState, member: int, draw: int, limit: int) -> StreamState:
-        return self._last_step(
-            stream_state, lambda mark: bool(stream_state.run_order.drawn(mark)[member] <= draw), limit - 1
-        )
+    def _step_of(self, stream: StreamState, member: int, draw: int, limit: int) -> StreamState:
+        return self._last_step(stream, lambda mark: bool(stream.run_order.drawn(mark)[member] <= draw), limit - 1)
 
-    def _last_step(self, stream_state: StreamState, holds: Callable[[Mark], bool], limit: int) -> StreamState:
+    def _last_step(self, stream: StreamState, holds: Callable[[Mark], bool], limit: int) -> StreamState:
         """The last step up to `limit` at which `holds` is true. Strides double until one overshoots, then halve."""
-        mark, stride, growing = stream_state.mark, 1, True
+        mark, stride, growing = stream.mark, 1, True
         while stride:
-            later = stream_state.run_order.steps.seek(mark, mark.step + stride) if mark.step + stride <= limit else None
+            later = stream.run_order.steps.seek(mark, mark.step + stride) if mark.step + stride <= limit else None
             if later and holds(later):
                 mark = later
             else:
                 growing = False
             stride = stride * 2 if growing else stride // 2
-        return replace(stream_state, mark=mark)
+        return replace(stream, mark=mark)
 
     def _with_draw(self, leg: _Leg, mark: Mark, member: int, draw: int) -> Iterator[Visit]:
         """Nothing if the source never gets that far."""
         (samples,) = SpanCutter(leg.run_order, mark, ConsumerId(), 0, 1).next().tables
-        for place in np.flatnonzero((samples.sources == member) & (samples.draws == draw)).tolist():
+        for offset in np.flatnonzero((samples.sources == member) & (samples.draws == draw)).tolist():
             step = mark.step if leg.has_steps else None
-            yield self._visit(mark.position + place, step, draw, int(samples.addresses[place]))
+            yield self._visit(mark.position + offset, step, draw, int(samples.addresses[offset]))
 
     def _visits_in(self, leg: _Leg, span: Span) -> Iterator[Visit]:
         tables = [zip(table.draws.tolist(), table.addresses.tolist(), strict=True) for table in span.tables]
@@ -178,16 +172,14 @@ class History:
                 yield self._visit(position, span.before.step + number if leg.has_steps else None, *next(table))
 
     def _visit(self, position: int, step: int | None, draw: int, address: int) -> Visit:
-        source = self._scanned_recipe.locate(address >> ROW_BITS)[0]
-        return Visit(position, step, draw // int(self._scanned_recipe.sizes[source]), address)
+        source = self._scanned.locate(address >> ROW_BITS)[0]
+        return Visit(position, step, draw // int(self._scanned.sizes[source]), address)
 
 
-def _geometry_of(saved: Saved, scanned_recipe: ScannedRecipe) -> Geometry:
+def _geometry_of(saved: Saved, scanned: ScannedRecipe) -> Geometry:
     """One rank that takes each step whole."""
     anchor = saved.message.anchor
     if saved.rules.widths is None:
         return Geometry(1, max(anchor.global_batch, 1), anchor.drop_last)
     widths = {state.key: state.width for state in saved.message.phase.sources}
-    return Geometry(
-        1, 1, anchor.drop_last, True, {each.name: widths.get(each.key, 1) for each in scanned_recipe.sources}
-    )
+    return Geometry(1, 1, anchor.drop_last, True, {each.name: widths.get(each.key, 1) for each in scanned.sources})

@@ -36,34 +36,34 @@ class Origin(NamedTuple):
 class Origins:
     """Reads only the blocks that it is asked about."""
 
-    def __init__(self, scanned_recipe: ScannedRecipe, seed: int) -> None:
-        self._scanned_recipe, self._seed, self._pack = scanned_recipe, seed, scanned_recipe.recipe.pack
+    def __init__(self, scanned: ScannedRecipe, seed: int) -> None:
+        self._scanned, self._seed, self._pack = scanned, seed, scanned.recipe.pack
         self._documents = lru_cache(_KEPT_BLOCKS)(self._read_documents)
         self._layout = lru_cache(_KEPT_BLOCKS)(self._lay_out)
 
     def of(self, address: int, pass_number: int) -> Iterator[Origin]:
         """One for a row, and one for each segment of a packed sequence."""
-        (source, block), place = self._scanned_recipe.locate(address >> ROW_BITS), address & ROW_MASK
+        (source, block), index = self._scanned.locate(address >> ROW_BITS), address & ROW_MASK
         documents = self._documents(source, block)
 
         def row_of(document: int) -> Row:
             return Row(source, int(documents.shards[document]), int(documents.rows[document]))
 
         if self._pack is None:
-            skip, counted = int(documents.skips[place]), self._scanned_recipe.snapshots[source].token_column
-            yield Origin(row_of(place), (skip, skip + int(documents.lengths[place])) if counted else None)
+            skip, counted = int(documents.skips[index]), self._scanned.snapshots[source].token_column
+            yield Origin(row_of(index), (skip, skip + int(documents.lengths[index])) if counted else None)
             return
         layout, edges, stored = self._layout(source, block, pass_number)
         offset = 0
-        for segment in range(edges[place], edges[place + 1]):
+        for segment in range(edges[index], edges[index + 1]):
             document, start, length = (int(each[segment]) for each in (layout.documents, layout.starts, layout.lengths))
             skip, stop = int(documents.skips[document]), min(start + length, int(stored[document]))
             yield Origin(row_of(document), (skip + start, skip + stop), offset, start + length > stop)
             offset += length
 
-    def places(self, row: Row) -> list[tuple[int, int]]:
-        """The source's blocks that hold the row, each with its place there. A long document may be cut over several."""
-        snapshot, wanted = self._scanned_recipe.snapshots[row.source], (row.shard, row.number)
+    def blocks_of(self, row: Row) -> list[tuple[int, int]]:
+        """The source's blocks that hold the row, each with its index there. A long document may be cut over several."""
+        snapshot, wanted = self._scanned.snapshots[row.source], (row.shard, row.number)
         first_part, end_part = snapshot.reader.blocks.shard_edges[row.shard : row.shard + 2]
         edges, numbers = snapshot.reader.blocks.edges, snapshot.block_numbers
         of_shard = range(edges[numbers + 1].searchsorted(first_part, "right"), edges[numbers].searchsorted(end_part))
@@ -76,24 +76,24 @@ class Origins:
         for block in of_shard[bisect_left(of_shard, wanted, key=last_row) :]:
             documents = self._documents(row.source, block)
             matches = np.flatnonzero((documents.shards == row.shard) & (documents.rows == row.number))
-            found += [(block, place) for place in matches.tolist()]
+            found += [(block, index) for index in matches.tolist()]
             if last_row(block) != wanted:
                 break
         return found
 
-    def addresses(self, source: int, places: list[tuple[int, int]], pass_number: int) -> set[int]:
-        """The samples of one pass that hold anything of the rows at `places`."""
+    def addresses(self, source: int, documents: list[tuple[int, int]], pass_number: int) -> set[int]:
+        """The samples of one pass that hold anything of `documents`, which come from `blocks_of`."""
         addresses = set()
-        for block, place in places:
-            samples = [place]
+        for block, index in documents:
+            samples = [index]
             if self._pack:
                 layout, edges, _ = self._layout(source, block, pass_number)
-                samples = (edges.searchsorted(np.flatnonzero(layout.documents == place), "right") - 1).tolist()
-            addresses |= {int(self._scanned_recipe.first_blocks[source] + block) << ROW_BITS | each for each in samples}
+                samples = (edges.searchsorted(np.flatnonzero(layout.documents == index), "right") - 1).tolist()
+            addresses |= {int(self._scanned.first_blocks[source] + block) << ROW_BITS | each for each in samples}
         return addresses
 
     def _read_documents(self, source: int, block: int) -> Documents:
-        snapshot = self._scanned_recipe.snapshots[source]
+        snapshot = self._scanned.snapshots[source]
         return snapshot.reader.documents(int(snapshot.block_numbers[block]))
 
     def _lay_out(self, source: int, block: int, pass_number: int) -> tuple[Layout, Ints, Ints]:
@@ -101,5 +101,5 @@ class Origins:
         assert self._pack
         documents = self._documents(source, block)
         lengths = documents.packed_lengths(self._pack)
-        layout = lay_out(self._pack, lengths, self._scanned_recipe.packing_key(self._seed, source, block, pass_number))
+        layout = lay_out(self._pack, lengths, self._scanned.packing_key(self._seed, source, block, pass_number))
         return layout, np.append(0, np.cumsum(layout.counts)), lengths - documents.ends_with_eos

@@ -23,7 +23,7 @@ _NAMES_SHOWN = 20
 
 @dataclass(slots=True)
 class Changes:
-    """How a stream goes on from a checkpoint. Sources stand by their places among `members`."""
+    """How a stream goes on from a checkpoint. Sources are given by their indexes in `members`."""
 
     members: list[Member]
     weighting: Weighting
@@ -39,26 +39,26 @@ class Changes:
         return bool(self.added or self.removed or self.new_data)
 
 
-def accepted_changes(scanned_recipe: ScannedRecipe, members: Sequence[Member], saved: Saved) -> Changes:
+def accepted_changes(scanned: ScannedRecipe, members: Sequence[Member], saved: Saved) -> Changes:
     """`members` are those of a run that starts afresh. Raises for changes that `accept_changes` does not name."""
     message, position = saved.message, saved.mark.position
     changes = _match_sources(members, saved)
-    _describe_sources(scanned_recipe, changes, position)
+    _describe_sources(scanned, changes, position)
     if changes.new_sources:
-        stated = shares_at(scanned_recipe, position)[-1][1].stated
-        changes.new_weights = past_changed = _stated_weights_differ(scanned_recipe.sources, stated, saved)
+        stated = shares_at(scanned, position)[-1][1].stated
+        changes.new_weights = past_changed = _stated_weights_differ(scanned.sources, stated, saved)
     else:
-        changes.new_weights = message.weights_digest != weights_digest(scanned_recipe, changes.members, position)
+        changes.new_weights = message.weights_digest != weights_digest(scanned, changes.members, position)
         # An entry added just at the checkpoint's position still lies ahead.
         past_changed = changes.new_weights and message.weights_digest != weights_digest(
-            scanned_recipe, changes.members, position - 1
+            scanned, changes.members, position - 1
         )
-    if past_changed or (_drop_out_differs(scanned_recipe.recipe, saved) and not scanned_recipe.evaluation):
+    if past_changed or (_drop_out_differs(scanned.recipe, saved) and not scanned.evaluation):
         changes.differences.append(_NEW_WEIGHTS)
         changes.warnings.append(f"The weights change at position {position:,}. Each source goes on where it was.")
-    _refuse_unaccepted(scanned_recipe.recipe, changes.differences)
+    _refuse_unaccepted(scanned.recipe, changes.differences)
     if changes.new_weights or changes.added or changes.removed or (changes.new_data and not message.reweighted):
-        changes.weighting = for_members(changes.members, shares_at(scanned_recipe, position)[-1][1].weighting)
+        changes.weighting = for_members(changes.members, shares_at(scanned, position)[-1][1].weighting)
         if message.reweighted:
             changes.warnings.append("The recipe's weights replace those that `reweight` had set.")
     elif changes.new_data:
@@ -71,7 +71,7 @@ def accepted_changes(scanned_recipe: ScannedRecipe, members: Sequence[Member], s
 
 @contextmanager
 def naming_every_change(recipe: Recipe, saved: Saved | None) -> Iterator[None]:
-    """Changed data ends a resume before there are contents to compare. This adds what the recipe alone shows."""
+    """Changed data ends a resume before there is a scanned recipe to compare. This adds what the recipe alone shows."""
     try:
         yield
     except DataChanged as error:
@@ -105,7 +105,7 @@ def _new_sources(verb: str, names: str) -> Difference:
 def _match_sources(members: Sequence[Member], saved: Saved) -> Changes:
     fresh = {member.key: member for member in members}
     changes = Changes([], saved.mark.phase.weighting)
-    for place, state in enumerate(saved.message.phase.sources):
+    for index, state in enumerate(saved.message.phase.sources):
         member = fresh.pop(state.key, None)
         was = Member(
             state.key,
@@ -118,9 +118,9 @@ def _match_sources(members: Sequence[Member], saved: Saved) -> Changes:
             state.corrected,
         )
         if state.removed != (member is None):
-            (changes.added if member else changes.removed).append(place)
+            (changes.added if member else changes.removed).append(index)
         if member and replace(member, source=None, window=was.window) != was:
-            changes.new_data.append(place)
+            changes.new_data.append(index)
         elif member:
             member = replace(member, window=was.window)  # the default follows the number of sources
         changes.members.append(member or was)
@@ -129,17 +129,15 @@ def _match_sources(members: Sequence[Member], saved: Saved) -> Changes:
     return changes
 
 
-def _describe_sources(scanned_recipe: ScannedRecipe, changes: Changes, position: int) -> None:
-    def names(places: list[int]) -> str:
-        members = (changes.members[place] for place in places[:_NAMES_SHOWN])
-        return ", ".join(
-            each.key if each.source is None else scanned_recipe.sources[each.source].name for each in members
-        )
+def _describe_sources(scanned: ScannedRecipe, changes: Changes, position: int) -> None:
+    def names(indexes: list[int]) -> str:
+        members = (changes.members[index] for index in indexes[:_NAMES_SHOWN])
+        return ", ".join(each.key if each.source is None else scanned.sources[each.source].name for each in members)
 
-    for places, verb in ((changes.added, "added"), (changes.removed, "removed")):
-        if places:
-            changes.differences.append(_new_sources(verb, names(places)))
-            changes.warnings.append(f"Sources {verb} at position {position:,}: {names(places)}.")
+    for indexes, verb in ((changes.added, "added"), (changes.removed, "removed")):
+        if indexes:
+            changes.differences.append(_new_sources(verb, names(indexes)))
+            changes.warnings.append(f"Sources {verb} at position {position:,}: {names(indexes)}.")
     if changes.new_data:
         changes.differences.append(("data", f"the data of {names(changes.new_data)} is not that of the checkpoint"))
         changes.warnings.append(f"The data of {names(changes.new_data)} has changed, so a new pass of it starts.")

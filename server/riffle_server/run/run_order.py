@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,7 @@ from riffle.v1 import checkpoint_pb2 as pb
 from riffle_server.catalog.index import records
 from riffle_server.catalog.weights import Shares, Stated
 from riffle_server.order.samples import Order
-from riffle_server.order.steps import Mark, Steps
+from riffle_server.order.steps import Mark, OutOfReach, Steps
 from riffle_server.order.timeline import LAST_SLOT, Epoch, Phase, Rules, Timeline, Weighting
 from riffle_server.order.window import source_order
 from riffle_server.recipe.values import Recipe, Source
@@ -39,10 +40,10 @@ class Geometry:
 
 @dataclass(frozen=True, slots=True)
 class Member:
-    """A source as the order knows it. Members keep the places that they had when the run began."""
+    """A source as the order knows it. Members keep the indexes that they had when the run began."""
 
     key: str
-    source: int | None  # its number in the contents; None once removed
+    source: int | None  # its number in the scanned recipe; None once removed
     fingerprint: bytes
     settings_digest: bytes
     shards: int
@@ -51,9 +52,9 @@ class Member:
     corrected: bool = field(default=True, compare=False)
 
     @classmethod
-    def of(cls, scanned_recipe: ScannedRecipe, number: int) -> Member:
-        source, snapshot = scanned_recipe.sources[number], scanned_recipe.snapshots[number]
-        settings = settings_digest(scanned_recipe.recipe, source)
+    def of(cls, scanned: ScannedRecipe, number: int) -> Member:
+        source, snapshot = scanned.sources[number], scanned.snapshots[number]
+        settings = settings_digest(scanned.recipe, source)
         return cls(
             source.key,
             number,
@@ -61,14 +62,14 @@ class Member:
             settings,
             snapshot.shard_count,
             snapshot.samples,
-            scanned_recipe.window(number),
+            scanned.window(number),
             not source.as_released,
         )
 
 
 @dataclass(frozen=True, slots=True)
 class StreamState:
-    """Where a stream is on a course, and how far back its steps still mean what they did."""
+    """Where a stream is in its order, and how far back its steps still mean what they did."""
 
     run_order: RunOrder
     mark: Mark
@@ -84,7 +85,7 @@ def settings_digest(recipe: Recipe, source: Source) -> bytes:
 
 
 def for_members(members: Sequence[Member], weighting: Weighting) -> Weighting:
-    """A weighting of the contents' sources, in the order of `members`."""
+    """A weighting of the scanned recipe's sources, in the order of `members`."""
 
     def rearranged(values: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(0 if member.source is None else values[member.source] for member in members)
@@ -92,37 +93,37 @@ def for_members(members: Sequence[Member], weighting: Weighting) -> Weighting:
     return Weighting(rearranged(weighting.weights), weighting.turns and rearranged(weighting.turns))
 
 
-def shares_at(scanned_recipe: ScannedRecipe, position: int) -> list[tuple[int, Shares]]:
+def shares_at(scanned: ScannedRecipe, position: int) -> list[tuple[int, Shares]]:
     """The recipe's shares from the start up to those that hold at `position`."""
-    return [(0, scanned_recipe.shares), *(entry for entry in scanned_recipe.schedule if entry[0] <= position)]
+    return [(0, scanned.shares), *(entry for entry in scanned.schedule if entry[0] <= position)]
 
 
-def weights_digest(scanned_recipe: ScannedRecipe, members: Sequence[Member], position: int) -> bytes:
-    past = [(at, for_members(members, shares.weighting)) for at, shares in shares_at(scanned_recipe, position)]
+def weights_digest(scanned: ScannedRecipe, members: Sequence[Member], position: int) -> bytes:
+    past = [(at, for_members(members, shares.weighting)) for at, shares in shares_at(scanned, position)]
     return bytes.fromhex(records.digest_of(past))[:8]
 
 
-def rules_for(scanned_recipe: ScannedRecipe, geometry: Geometry, seed: int, members: Sequence[Member]) -> Rules:
+def rules_for(scanned: ScannedRecipe, geometry: Geometry, seed: int, members: Sequence[Member]) -> Rules:
     sizes = tuple(0 if member.source is None else member.samples for member in members)
-    widths = _widths(scanned_recipe, geometry, members) if geometry.single_source else None
-    stated = "each_once" if scanned_recipe.evaluation else scanned_recipe.recipe.epoch
+    widths = _widths(scanned, geometry, members) if geometry.single_source else None
+    stated = "each_once" if scanned.evaluation else scanned.recipe.epoch
     epoch: Epoch = (
         sum(sizes) if stated == "total" else min(stated, LAST_SLOT // 2) if isinstance(stated, int) else stated
     )
-    schedule = tuple((at, for_members(members, shares.weighting)) for at, shares in scanned_recipe.schedule)
-    return Rules(seed, sizes, epoch, schedule, widths, bool(widths) and geometry.drop_last, scanned_recipe.evaluation)
+    schedule = tuple((at, for_members(members, shares.weighting)) for at, shares in scanned.schedule)
+    return Rules(seed, sizes, epoch, schedule, widths, bool(widths) and geometry.drop_last, scanned.evaluation)
 
 
-def _widths(scanned_recipe: ScannedRecipe, geometry: Geometry, members: Sequence[Member]) -> tuple[int, ...]:
+def _widths(scanned: ScannedRecipe, geometry: Geometry, members: Sequence[Member]) -> tuple[int, ...]:
     def with_groups(name: str) -> list[str]:
         return [name.rsplit("/", depth)[0] for depth in range(name.count("/") + 1)]
 
-    known = {name for source in scanned_recipe.recipe.sources for name in with_groups(source.name)}
+    known = {name for source in scanned.recipe.sources for name in with_groups(source.name)}
     for name in geometry.batch_sizes:
         if name not in known:
             raise RecipeError(f"batch_size names no source {name!r}. The names are: {', '.join(sorted(known)[:40])}.")
     sizes = []
-    for source in scanned_recipe.sources:
+    for source in scanned.sources:
         named = (geometry.batch_sizes[name] for name in with_groups(source.name) if name in geometry.batch_sizes)
         sizes.append(next(named, 0) if geometry.batch_sizes else geometry.batch_size)
         if not sizes[-1]:
@@ -134,34 +135,34 @@ class RunOrder:
     """Threads may share it."""
 
     def __init__(
-        self,
-        scanned_recipe: ScannedRecipe,
-        members: tuple[Member, ...],
-        rules: Rules,
-        global_batch: int,
-        drop_last: bool,
+        self, scanned: ScannedRecipe, members: tuple[Member, ...], rules: Rules, global_batch: int, drop_last: bool
     ) -> None:
-        self.scanned_recipe, self.members, self.rules = scanned_recipe, members, rules
+        self.scanned_recipe, self.members, self.rules = scanned, members, rules
         self.timeline = Timeline(rules)
         self.steps = Steps(self.timeline, global_batch, drop_last)
         self.source_numbers = np.array([-1 if member.source is None else member.source for member in members], np.int64)
 
+    @property
+    def largest_step(self) -> int:
+        """In samples, over all ranks."""
+        return max(self.rules.widths or (self.steps.global_batch,))
+
     @cached_property
     def order(self) -> Order:
-        scanned_recipe = self.scanned_recipe
+        scanned = self.scanned_recipe
         orders = [
             source_order(
                 self.rules.seed,
                 member.key,
-                scanned_recipe.snapshots[member.source].block_samples,
+                scanned.snapshots[member.source].block_samples,
                 member.window,
-                int(scanned_recipe.first_blocks[member.source]),
+                int(scanned.first_blocks[member.source]),
             )
             if member.source is not None and member.samples
             else None
             for member in self.members
         ]
-        return Order(self.timeline, orders, int(scanned_recipe.sizes.sum() // scanned_recipe.first_blocks[-1]))
+        return Order(self.timeline, orders, int(scanned.sizes.sum() // scanned.first_blocks[-1]))
 
     @cached_property
     def origin(self) -> Mark:
@@ -205,7 +206,7 @@ class RunOrder:
 
     def anchor_at(self, mark: Mark, order_changed: bool) -> pb.Anchor:
         return pb.Anchor(
-            **_place(mark),
+            **_counters(mark),
             global_batch=self.steps.global_batch,
             drop_last=self.steps.drop_last,
             order_changed=order_changed,
@@ -219,7 +220,7 @@ class RunOrder:
             recipe_seed=self.scanned_recipe.recipe.seed,
             split=self.scanned_recipe.split,
             evaluation=self.scanned_recipe.evaluation,
-            **_place(mark),
+            **_counters(mark),
             anchor=anchor,
             phase=self._phase_message(mark.phase, shares),
             weights_digest=weights_digest(self.scanned_recipe, self.members, mark.position),
@@ -259,5 +260,14 @@ class RunOrder:
         return message
 
 
-def _place(mark: Mark) -> dict[str, Any]:
+@contextmanager
+def within_reach() -> Iterator[None]:
+    """Turns the order's error into one for users. The order itself knows nothing of those."""
+    try:
+        yield
+    except OutOfReach as error:
+        raise RecipeError(str(error)) from None
+
+
+def _counters(mark: Mark) -> dict[str, Any]:
     return {name: getattr(mark, name) for name in ("step", "position", "epoch", "epoch_step", "epoch_position")}

@@ -98,8 +98,8 @@ def contradiction() -> CheckpointError:
     return CheckpointError("the checkpoint contradicts itself, so no stream made it. Use one as it was saved.")
 
 
-def mark_at(place: pb.Checkpoint | pb.Anchor, phase: Phase) -> Mark:
-    return Mark(phase, place.step, place.position, place.epoch, place.epoch_step, place.epoch_position)
+def mark_at(counters: pb.Checkpoint | pb.Anchor, phase: Phase) -> Mark:
+    return Mark(phase, counters.step, counters.position, counters.epoch, counters.epoch_step, counters.epoch_position)
 
 
 def _is_sound(message: pb.Checkpoint) -> bool:
@@ -121,15 +121,15 @@ def _is_sound(message: pb.Checkpoint) -> bool:
         and (phase.start <= message.step if widest else phase.start == phase.position)
         and phase.lap_position <= phase.position <= message.position
         and anchor.epoch <= message.epoch
-        and all(_is_sound_place(place, message) for place in (message, anchor))
+        and all(_counters_are_sound(counters, message) for counters in (message, anchor))
     )
 
 
-def _is_sound_place(place: pb.Checkpoint | pb.Anchor, now: pb.Checkpoint) -> bool:
+def _counters_are_sound(counters: pb.Checkpoint | pb.Anchor, now: pb.Checkpoint) -> bool:
     return (
-        place.epoch_step <= place.step <= now.step
-        and place.epoch_position <= place.position <= now.position
-        and (place.step == place.epoch_step) == (place.position == place.epoch_position)
+        counters.epoch_step <= counters.step <= now.step
+        and counters.epoch_position <= counters.position <= now.position
+        and (counters.step == counters.epoch_step) == (counters.position == counters.epoch_position)
     )
 
 

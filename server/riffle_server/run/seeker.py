@@ -1,20 +1,28 @@
-"""Puts a stream on its course: at the start, at a checkpoint, at another step, or under new weights."""
+"""Finds the step at which a stream starts: the first, a checkpoint's, one that is sought, or one with new weights."""
 
 from __future__ import annotations
 
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 from fractions import Fraction
 
 from riffle import CheckpointError, RecipeError
-from riffle_server.order.steps import Mark, OutOfReach
+from riffle_server.order.steps import Mark
 from riffle_server.order.timeline import LAST_SLOT, Phase, Rules
 from riffle_server.recipe.values import ScheduleEntry
 from riffle_server.run.changes import Changes, accepted_changes
-from riffle_server.run.run_order import Geometry, Member, RunOrder, StreamState, for_members, rules_for, shares_at
+from riffle_server.run.run_order import (
+    Geometry,
+    Member,
+    RunOrder,
+    StreamState,
+    for_members,
+    rules_for,
+    shares_at,
+    within_reach,
+)
 from riffle_server.run.saved import Saved, contradiction, lap_fits, mark_at, read_checkpoint
 from riffle_server.run.scanned_recipe import ScannedRecipe
 
@@ -22,9 +30,9 @@ from riffle_server.run.scanned_recipe import ScannedRecipe
 class Seeker:
     """Threads may share it. Streams that agree on everything get the same RunOrder, and so share its work."""
 
-    def __init__(self, scanned_recipe: ScannedRecipe) -> None:
-        self.scanned_recipe = scanned_recipe
-        self._members = tuple(Member.of(scanned_recipe, number) for number in range(len(scanned_recipe.sources)))
+    def __init__(self, scanned: ScannedRecipe) -> None:
+        self.scanned_recipe = scanned
+        self._members = tuple(Member.of(scanned, number) for number in range(len(scanned.sources)))
         self._run_orders: weakref.WeakValueDictionary[object, RunOrder] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
@@ -33,7 +41,7 @@ class Seeker:
         members = members or self._members
         run_order = self._run_order(geometry, self.scanned_recipe.recipe.seed if seed is None else seed, members)
         run_order.check_whole_steps(for_members(members, shares_at(self.scanned_recipe, 0)[-1][1].weighting), 0)
-        with _within_reach():
+        with within_reach():
             return StreamState(run_order, run_order.origin, run_order.anchor_at(run_order.origin, False))
 
     def resume(self, geometry: Geometry, saved: Saved, seed: int | None = None) -> StreamState:
@@ -48,46 +56,44 @@ class Seeker:
         saved.check_phase()
         return self._go_on(geometry, saved, accepted_changes(self.scanned_recipe, self._members, saved))
 
-    def reweight(self, geometry: Geometry, stream_state: StreamState, weights: Mapping[str, Fraction]) -> StreamState:
+    def reweight(self, geometry: Geometry, stream: StreamState, weights: Mapping[str, Fraction]) -> StreamState:
         if self.scanned_recipe.evaluation:
             raise RecipeError("an evaluation gives every sample once, so it has no weights to change.")
-        run_order = stream_state.run_order
+        run_order = stream.run_order
         shares = self.scanned_recipe.weigher.shares(ScheduleEntry(0, weights, place="reweight"))
         weighting = for_members(run_order.members, shares.weighting)
-        saved = read_checkpoint(run_order.checkpoint(stream_state.mark, stream_state.anchor))
-        return self._go_on(
-            geometry, saved, Changes(list(run_order.members), weighting, warnings=list(stream_state.warnings))
-        )
+        saved = read_checkpoint(run_order.checkpoint(stream.mark, stream.anchor))
+        return self._go_on(geometry, saved, Changes(list(run_order.members), weighting, warnings=list(stream.warnings)))
 
-    def seek(self, stream_state: StreamState, step: int) -> StreamState:
-        run_order = stream_state.run_order
-        with _within_reach():
+    def seek(self, stream: StreamState, step: int) -> StreamState:
+        run_order = stream.run_order
+        with within_reach():
             if self.scanned_recipe.evaluation:
-                start = _start_of_evaluation(stream_state, step)
+                start = _start_of_evaluation(stream, step)
             else:
-                start = stream_state.mark if step >= stream_state.mark.step else _earliest(stream_state)
+                start = stream.mark if step >= stream.mark.step else _earliest(stream)
             found = run_order.steps.seek(start, step) if step >= start.step else None
         if found is None or run_order.steps.slot(found) < found.phase.start:
             raise CheckpointError(
                 f"step {step:,} lies before a change of weights, sources or global batch (the last one that was asked "
-                f"for came at step {stream_state.anchor.step:,}), and the checkpoint no longer describes it. Use an "
+                f"for came at step {stream.anchor.step:,}), and the checkpoint no longer describes it. Use an "
                 "earlier checkpoint."
             )
-        return replace(stream_state, mark=found)
+        return replace(stream, mark=found)
 
-    def seek_epoch(self, stream_state: StreamState, epoch: int) -> StreamState:
+    def seek_epoch(self, stream: StreamState, epoch: int) -> StreamState:
         """From the start of the order to the start of an epoch."""
-        run_order, mark = stream_state.run_order, stream_state.mark
+        run_order, mark = stream.run_order, stream.mark
         if epoch and (run_order.rules.epoch == "endless" or self.scanned_recipe.evaluation):
             raise RecipeError(f"this stream has only one epoch, so there is no epoch {epoch:,}.")
         if not run_order.rules.has_laps:
-            return self.seek(stream_state, epoch * run_order.epoch_steps(mark))
+            return self.seek(stream, epoch * run_order.epoch_steps(mark))
         if epoch > run_order.steps.reach:
             raise RecipeError(f"epoch {epoch:,} is out of reach: at most {run_order.steps.reach:,} can be worked out.")
-        with _within_reach():
+        with within_reach():
             while mark.epoch < epoch:
                 mark = run_order.steps.seek(mark, mark.step + run_order.steps.left(mark))
-        return replace(stream_state, mark=mark)
+        return replace(stream, mark=mark)
 
     def _run_order(self, geometry: Geometry, seed: int, members: tuple[Member, ...]) -> RunOrder:
         facts = (
@@ -114,7 +120,7 @@ class Seeker:
         elif run_order.timeline.stretch(mark.phase).end <= saved.slot:
             raise contradiction()
         same_steps = (anchor.global_batch, anchor.drop_last) == (geometry.global_batch, geometry.drop_last)
-        with _within_reach():
+        with within_reach():
             mark = run_order.steps.settled(mark)
             if self.scanned_recipe.evaluation:  # it starts again in every loop, whatever has changed
                 mark = run_order.origin if mark.epoch else mark
@@ -130,9 +136,9 @@ def _next_phase(saved: Saved, changes: Changes, rules: Rules) -> Phase:
     same_lap = saved.rules.has_laps and rules.has_laps
     new = [0] * (len(changes.members) - len(phase.drawn))
     drawn, lap_drawn = [*phase.drawn, *new], [*(phase.lap_drawn if same_lap else phase.drawn), *new]
-    for place in changes.new_data:
-        passes_begun = -(-drawn[place] // max(saved.message.phase.sources[place].samples, 1))
-        drawn[place] = lap_drawn[place] = passes_begun * rules.sizes[place]
+    for index in changes.new_data:
+        passes_begun = -(-drawn[index] // max(saved.message.phase.sources[index].samples, 1))
+        drawn[index] = lap_drawn[index] = passes_begun * rules.sizes[index]
     if max(drawn) > LAST_SLOT // 2:
         raise contradiction()
     return replace(
@@ -145,9 +151,9 @@ def _next_phase(saved: Saved, changes: Changes, rules: Rules) -> Phase:
     )
 
 
-def _earliest(stream_state: StreamState) -> Mark:
+def _earliest(stream: StreamState) -> Mark:
     """The earliest mark from which steps can be counted. Its phase may start later, and then so does what is known."""
-    run_order, mark, anchor = stream_state.run_order, stream_state.mark, stream_state.anchor
+    run_order, mark, anchor = stream.run_order, stream.mark, stream.anchor
     start, has_laps = mark_at(anchor, mark.phase), run_order.rules.has_laps
     if not anchor.order_changed and (not has_laps or start.epoch <= run_order.steps.reach):
         phase = run_order.origin.phase
@@ -161,9 +167,9 @@ def _earliest(stream_state: StreamState) -> Mark:
     return start
 
 
-def _start_of_evaluation(stream_state: StreamState, step: int) -> Mark:
+def _start_of_evaluation(stream: StreamState, step: int) -> Mark:
     """An evaluation that resumed at another batch size has steps that no whole loop has. It can only start again."""
-    run_order, mark = stream_state.run_order, stream_state.mark
+    run_order, mark = stream.run_order, stream.mark
     length = run_order.epoch_steps(run_order.origin)
     if step and (mark.step >= length or run_order.steps.seek(run_order.origin, mark.step).position != mark.position):
         raise CheckpointError(
@@ -186,11 +192,3 @@ def _batch_warnings(saved: Saved, run_order: RunOrder) -> Iterator[str]:
         )
     elif any(old != new for old, new, member in widths if member.source is not None):
         yield f"The global batch changes at step {step:,}, and with it the order of the sources."
-
-
-@contextmanager
-def _within_reach() -> Iterator[None]:
-    try:
-        yield
-    except OutOfReach as error:
-        raise RecipeError(str(error)) from None

@@ -35,13 +35,13 @@ class Processes:
         """Starts a server, and returns its address."""
         flags = {"state": resources.state, "cache": resources.cache, "memory": f"{resources.memory}B"}
         flags |= {"disk": f"{resources.disk}B", "listen": "127.0.0.1:0"}
-        server = self._start("server", "serve", str(recipe), *(f"--{name}={value}" for name, value in flags.items()))
+        server = self._start("replica", str(recipe), *(f"--{name}={value}" for name, value in flags.items()))
         return self._line_from(server).removeprefix("listening on ").strip()
 
     def train(self, ranks: int, samples: int, **stream_arguments: Any) -> Run:
         """Starts ranks, and keeps them in step, as an all-reduce would, until they have had that many samples."""
         arguments = (json.dumps(stream_arguments | {"rank": rank, "world_size": ranks}) for rank in range(ranks))
-        job = [self._start("rank", each) for each in arguments]
+        job = [self._start("rehearsal.rank", each) for each in arguments]
         received: list[Sample] = []
         steps, checkpoint = 0, ""
         while len(received) < samples:
@@ -71,7 +71,7 @@ class Processes:
         log = self._folder / f"{len(self._running)}.log"
         with log.open("wb") as errors, _uninterrupted():
             process = subprocess.Popen(
-                [sys.executable, "-m", f"{__package__}.{program}", *arguments],
+                [sys.executable, "-m", f"riffle_server.cli.{program}", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,

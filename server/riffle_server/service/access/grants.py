@@ -104,27 +104,27 @@ def _read_grants(path: Path) -> list[tuple[bytes, Grant]]:
         raise RecipeError(f"the access file {path} is not a list. Write an entry for each secret: {_EXAMPLE}")
     grants: dict[bytes, Grant] = {}
     for entry in entries:
-        place = f"{path}, line {entry.line}"
-        secret, grant = _read_entry(entry, place)
+        where = f"{path}, line {entry.line}"
+        secret, grant = _read_entry(entry, where)
         if grants.setdefault(_digest(secret), grant) is not grant:
-            raise RecipeError(f"{place}: an earlier entry has the same secret. Join the two.")
+            raise RecipeError(f"{where}: an earlier entry has the same secret. Join the two.")
         if len(secret) < _SAFE_LENGTH:
-            log.warning("%s: the secret could be guessed. Use %d or more random characters.", place, _SAFE_LENGTH)
+            log.warning("%s: the secret could be guessed. Use %d or more random characters.", where, _SAFE_LENGTH)
         else:  # to hide a short one wherever it stands would give it away
             remember(secret)
     return list(grants.items())
 
 
-def _read_entry(entry: Item, place: str) -> tuple[str, Grant]:
+def _read_entry(entry: Item, where: str) -> tuple[str, Grant]:
     fields = entry.value
     if not isinstance(fields, dict) or fields.keys() - {"name"} != {"secret", "recipes"}:
-        raise RecipeError(f"{place}: an entry has `secret`, `recipes` and perhaps `name`, as in: {_EXAMPLE}")
+        raise RecipeError(f"{where}: an entry has `secret`, `recipes` and perhaps `name`, as in: {_EXAMPLE}")
     secret, recipes = _text(fields["secret"]), fields["recipes"]
     if not (secret and secret.isascii() and secret.isprintable()):
-        raise RecipeError(f"{place}: `secret` is empty or not printable ASCII. Make one with `openssl rand -hex 24`.")
+        raise RecipeError(f"{where}: `secret` is empty or not printable ASCII. Make one with `openssl rand -hex 24`.")
     patterns = [_text(each) for each in (recipes.value if isinstance(recipes.value, list) else [recipes])]
     if not all(patterns):
-        raise RecipeError(f'{place}: `recipes` must list names or patterns, such as [mix, "team/*"].')
+        raise RecipeError(f'{where}: `recipes` must list names or patterns, such as [mix, "team/*"].')
     name = _text(fields["name"]) if "name" in fields else f"line {entry.line}"
     return secret, Grant(name, tuple(map(recipe_name, patterns)))
 

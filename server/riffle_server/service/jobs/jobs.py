@@ -209,9 +209,9 @@ class Jobs:
                 consumer.rates.roll((consumer.step, consumer.waited_seconds))
 
     def _remember(self, job: Job, consumer: Consumer) -> None:
-        scanned_recipe = consumer.run_order.scanned_recipe
+        scanned = consumer.run_order.scanned_recipe
         departed = self.departed.setdefault((job.scope, job.name), {})
-        departed[scanned_recipe.split, scanned_recipe.evaluation, consumer.consumer_id] = consumer
+        departed[scanned.split, scanned.evaluation, consumer.consumer_id] = consumer
         if len(self.departed) > _MOST_UNSTORED_JOBS:  # the store is failing
             del self.departed[next(iter(self.departed))]
         self.has_departures.set()

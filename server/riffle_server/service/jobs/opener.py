@@ -82,20 +82,20 @@ class Opener:
             {normal_name(name): size for name, size in request.batch_sizes.items()},
         )
         seed = request.seed if request.HasField("seed") else None
-        stream_state = seeker.resume(geometry, saved, seed) if saved else seeker.start(geometry, seed)
+        stream = seeker.resume(geometry, saved, seed) if saved else seeker.start(geometry, seed)
         match request.WhichOneof("move"):
             case "seek_step":
-                stream_state = seeker.seek(stream_state, request.seek_step)
+                stream = seeker.seek(stream, request.seek_step)
             case "seek_epoch" if not saved:
-                stream_state = seeker.seek_epoch(stream_state, request.seek_epoch)
+                stream = seeker.seek_epoch(stream, request.seek_epoch)
             case "reweight":
                 weights = {normal_name(name): _weight(name, text) for name, text in request.reweight.by_name.items()}
-                stream_state = seeker.reweight(geometry, stream_state, weights)
+                stream = seeker.reweight(geometry, stream, weights)
         with self._lock:  # its job may have held on to it while it was forgotten here
             self._known.setdefault((scope, seeker.scanned_recipe.identity), seeker)
             self._used_at[seeker] = time.monotonic()
-        self._engine.shelf(stream_state.run_order)
-        return stream_state
+        self._engine.shelf(stream.run_order)
+        return stream
 
     def forget_idle(self) -> None:
         """Lets go of scanned recipes, and their blocks, that no stream has used for a while."""
@@ -118,16 +118,16 @@ class Opener:
         with naming_every_change(recipe, saved):
             pins = pins_for(recipe, request.split, request.evaluation, saved, strict=strict) if saved else None
             found = self._catalog.find(recipe, request.split, pins, evaluation=request.evaluation, progress=progress)
-        scanned_recipe = ScannedRecipe(recipe, request.split, found, request.evaluation)
-        if strict and scanned_recipe.identity != request.identity:
+        scanned = ScannedRecipe(recipe, request.split, found, request.evaluation)
+        if strict and scanned.identity != request.identity:
             raise CheckpointError(
                 f"the server's recipe {recipe.name!r} is not the one that this stream opened. Give every server the "
                 "same recipe, or open a new stream from the last checkpoint."
             )
         with self._lock:
-            seeker = self._known.get((scope, scanned_recipe.identity))
-            if seeker is None or not _is_same(seeker.scanned_recipe, scanned_recipe):
-                seeker = self._known[scope, scanned_recipe.identity] = Seeker(scanned_recipe)
+            seeker = self._known.get((scope, scanned.identity))
+            if seeker is None or not _is_same(seeker.scanned_recipe, scanned):
+                seeker = self._known[scope, scanned.identity] = Seeker(scanned)
             self._used_at[seeker] = time.monotonic()
         return seeker
 

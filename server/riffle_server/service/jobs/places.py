@@ -1,7 +1,7 @@
 """Describes a job's consumers and their places, as job records and status hold them. No I/O.
 
-What is seen here is laid over what was stored, seat by seat, so the result also has consumers that have gone or that
-read from other replicas. Its size is bounded by the number of seats plus a fixed number of counts.
+What this server sees is laid over what was stored, for each rank and worker, so the result also has consumers that have
+gone or that read from other replicas. Its size is bounded by the number of consumers plus a fixed number of counts.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _MOST_COUNTS = 1 << 15  # places times sources
 
 class _Entry(NamedTuple):
     status: pb.ConsumerStatus
-    place_step: int
+    place_step: int  # earlier than the consumer's own, if its place was left out of a record
     place: Callable[[], pb.Place]  # worked out only if it is kept
 
 
@@ -33,8 +33,8 @@ def describe_job(
     splits = {(each.split, each.evaluation): each for each in stored}
     groups: dict[tuple[str, bool], list[Consumer]] = {}
     for consumer in seen:
-        scanned_recipe = consumer.run_order.scanned_recipe
-        groups.setdefault((scanned_recipe.split, scanned_recipe.evaluation), []).append(consumer)
+        scanned = consumer.run_order.scanned_recipe
+        groups.setdefault((scanned.split, scanned.evaluation), []).append(consumer)
     for split, consumers in groups.items():
         splits[split] = _describe_split(key, consumers, splits.get(split), live)
     return list(splits.values())
@@ -42,18 +42,18 @@ def describe_job(
 
 def _describe_split(key: JobKey, seen: list[Consumer], stored: pb.JobStatus | None, live: bool) -> pb.JobStatus:
     last = max(seen, key=lambda each: (each.connected, each.reading, each.heard_at))
-    run, scanned_recipe = _run_of(last), last.run_order.scanned_recipe
+    run, scanned = _run_of(last), last.run_order.scanned_recipe
     seen = [each for each in seen if _run_of(each) == run]
     job = pb.JobStatus(
         recipe=key[0],
         job=key[1],
-        split=scanned_recipe.split,
-        evaluation=scanned_recipe.evaluation,
+        split=scanned.split,
+        evaluation=scanned.evaluation,
         world_size=last.consumer_id.world_size,
         run=hashlib.sha256(repr(run).encode()).digest()[:8],
         sources=_sources(max(seen, key=lambda each: (each.connected, each.reading, each.step))),
     )
-    entries = [_entry(each, live) for each in _one_for_each_seat(seen)]
+    entries = [_entry(each, live) for each in _one_for_each_id(seen)]
     if stored and stored.run == job.run:
         places = stored.places
         entries += [
@@ -64,16 +64,11 @@ def _describe_split(key: JobKey, seen: list[Consumer], stored: pb.JobStatus | No
 
 
 def _run_of(consumer: Consumer) -> tuple[object, ...]:
-    run_order = consumer.run_order
-    return (
-        run_order.scanned_recipe.identity,
-        run_order.rules.seed,
-        run_order.steps.global_batch,
-        consumer.consumer_id.world_size,
-    )
+    run_order, world_size = consumer.run_order, consumer.consumer_id.world_size
+    return run_order.scanned_recipe.identity, run_order.rules.seed, run_order.steps.global_batch, world_size
 
 
-def _one_for_each_seat(seen: list[Consumer]) -> Iterable[Consumer]:
+def _one_for_each_id(seen: list[Consumer]) -> Iterable[Consumer]:
     reading_ranks = {each.consumer_id.rank for each in seen if each.reading and each.connected}
     loops = (each for each in seen if each.reading or each.consumer_id.rank not in reading_ranks)
     slowest_last = sorted(loops, key=lambda each: (each.connected, -each.step))
@@ -81,13 +76,9 @@ def _one_for_each_seat(seen: list[Consumer]) -> Iterable[Consumer]:
 
 
 def _entry(consumer: Consumer, live: bool) -> _Entry:
-    consumer_id = consumer.consumer_id
+    own = consumer.consumer_id
     status = pb.ConsumerStatus(
-        rank=consumer_id.rank,
-        worker=consumer_id.worker,
-        workers=consumer_id.workers,
-        step=consumer.step,
-        heard_at=consumer.heard_at,
+        rank=own.rank, worker=own.worker, workers=own.workers, step=consumer.step, heard_at=consumer.heard_at
     )
     if live and consumer.connected:
         status.connected = True
@@ -96,15 +87,12 @@ def _entry(consumer: Consumer, live: bool) -> _Entry:
 
 
 def _latest(entries: list[_Entry]) -> list[_Entry]:
-    """The latest of each seat. A rank has as many workers as its latest entry says."""
+    """The latest of each rank and worker. A rank has as many workers as its latest entry says."""
     entries = sorted(entries, key=lambda each: (each.status.connected, each.status.heard_at))
     workers = {each.status.rank: each.status.workers for each in entries}
-    seats = {
-        (each.status.rank, each.status.worker): each
-        for each in entries
-        if each.status.workers == workers[each.status.rank]
-    }
-    return [seats[consumer_id] for consumer_id in sorted(seats)]
+    current = (each for each in entries if each.status.workers == workers[each.status.rank])
+    by_id = {(each.status.rank, each.status.worker): each for each in current}
+    return [by_id[key] for key in sorted(by_id)]
 
 
 def _add_consumers(job: pb.JobStatus, entries: list[_Entry]) -> None:
@@ -126,21 +114,17 @@ def _place(consumer: Consumer) -> pb.Place:
 
 def _sources(consumer: Consumer) -> list[pb.SourceStatus]:
     run_order, mark = consumer.run_order, consumer.mark()
-    scanned_recipe = run_order.scanned_recipe
+    scanned = run_order.scanned_recipe
 
     def shares(counts: Sequence[int]) -> list[float]:
-        amounts = [
-            count * scanned_recipe.sample_size(source) for source, count in enumerate(_by_source(consumer, counts))
-        ]
+        amounts = [count * scanned.sample_size(source) for source, count in enumerate(_by_source(consumer, counts))]
         total = sum(amounts) or 1
         return [amount / total for amount in amounts]
 
     asked, delivered = shares(mark.phase.weighting.weights), shares((run_order.drawn(mark) - mark.phase.drawn).tolist())
     return [
         pb.SourceStatus(name=sendable(source.name), samples=snapshot.samples, share_asked=a, share_delivered=d)
-        for source, snapshot, a, d in zip(
-            scanned_recipe.sources, scanned_recipe.snapshots, asked, delivered, strict=True
-        )
+        for source, snapshot, a, d in zip(scanned.sources, scanned.snapshots, asked, delivered, strict=True)
     ]
 
 

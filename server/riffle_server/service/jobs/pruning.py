@@ -25,7 +25,7 @@ def prune(store: Store) -> int:
     """Gives the number of records removed. Servers touch the snapshots of their open jobs, so those are never old."""
     now = time.time()
     jobs = sorted(store.list((JOBS,)), key=lambda each: -each.modified)
-    old = [each.key for place, each in enumerate(jobs) if place >= MOST_JOBS or now - each.modified > _JOB_SECONDS]
+    old = [each.key for index, each in enumerate(jobs) if index >= MOST_JOBS or now - each.modified > _JOB_SECONDS]
     old += [each.key for each in store.list(("cache",)) if now - each.modified > _CACHE_SECONDS]
     for key in old:
         store.delete(key)

@@ -66,9 +66,7 @@ class JobRecords:
                 return 0.0
             self._written[key], self._is_failing = made_from, False
         stored = set(seen)
-        if left := {
-            consumer_id: each for consumer_id, each in self._jobs.departed.pop(key, {}).items() if each not in stored
-        }:
+        if left := {name: each for name, each in self._jobs.departed.pop(key, {}).items() if each not in stored}:
             self._jobs.departed[key] = left
         return cost
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from google.protobuf.message import Message
+
 from riffle.v1 import riffle_pb2 as pb
 from riffle_server.recipe.sizes import format_size
 
@@ -13,8 +15,8 @@ WAITING = 0.05  # a loop that waits for more than this share of its time is held
 
 
 def report_of(reply: pb.StatusReply) -> Report:
-    server = {field.name: getattr(reply.server, field.name) for field in reply.server.DESCRIPTOR.fields}
-    return {"server": server, "jobs": [_job(job) for job in reply.jobs], "warnings": list(reply.warnings)}
+    jobs = [_job(job) for job in reply.jobs]
+    return {"server": _fields(reply.server), "jobs": jobs, "warnings": list(reply.warnings)}
 
 
 def ranks_of(job: Report) -> list[Report]:
@@ -80,41 +82,27 @@ def duration(seconds: float) -> str:
     return f"{max(seconds, 0) // length:.0f} {unit}"
 
 
+def _fields(message: Message, *names: str) -> Report:
+    """The named fields, or else all."""
+    return {name: getattr(message, name) for name in names or [field.name for field in message.DESCRIPTOR.fields]}
+
+
 def _job(job: pb.JobStatus) -> Report:
     places = [_place(job, place) for place in job.places]
     connected = [each for each in job.consumers if each.connected]
     lead = max(connected or job.consumers, key=lambda each: each.step)
     consumers = [
-        {
-            "rank": each.rank,
-            "worker": each.worker,
-            "workers": each.workers,
-            "step": each.step,
-            "lag": max(0, lead.step - each.step),
-            "connected": each.connected,
-            "heard_at": each.heard_at,
-            "steps_per_second": each.steps_per_second,
-            "waiting": each.waiting,
-            "place": places[each.place],
-        }
+        _fields(each, "rank", "worker", "workers", "step")
+        | {"lag": max(0, lead.step - each.step)}
+        | _fields(each, "connected", "heard_at", "steps_per_second", "waiting")
+        | {"place": places[each.place]}
         for each in job.consumers
     ]
     sources = [
-        {
-            "name": source.name,
-            "samples": source.samples,
-            "share_asked": source.share_asked,
-            "share_delivered": source.share_delivered,
-            "passes": drawn / max(source.samples, 1),
-        }
+        _fields(source) | {"passes": drawn / max(source.samples, 1)}
         for source, drawn in zip(job.sources, job.places[lead.place].drawn, strict=True)
     ]
-    report = {
-        "recipe": job.recipe,
-        "job": job.job,
-        "split": job.split,
-        "evaluation": job.evaluation,
-        "world_size": job.world_size,
+    report = _fields(job, "recipe", "job", "split", "evaluation", "world_size") | {
         "open": bool(connected),
         "step": lead.step,
         "epoch": job.places[lead.place].epoch,
@@ -132,7 +120,7 @@ def _place(job: pb.JobStatus, place: pb.Place) -> Report:
         {"name": source.name, "pass": drawn // max(source.samples, 1), "offset": drawn % max(source.samples, 1)}
         for source, drawn in zip(job.sources, place.drawn, strict=True)
     ]
-    return {"step": place.step, "position": place.position, "epoch": place.epoch, "sources": sources}
+    return _fields(place, "step", "position", "epoch") | {"sources": sources}
 
 
 def _waiting(workers: Iterable[Report]) -> float:
