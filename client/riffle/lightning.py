@@ -69,9 +69,10 @@ class DataModule(LightningDataModule):
             self._training = _TrainingLoader(self._loader(options), self.trainer)
             if state:
                 self._training.resume(state)
-            if self.trainer is not None:
-                others = [each for each in self.trainer.callbacks if not isinstance(each, _AfterRestoring)]
-                self.trainer.callbacks = [_AfterRestoring(self), *others]
+        trainer: Any = self.trainer
+        if trainer is not None:
+            others = [each for each in trainer.callbacks if not isinstance(each, _AfterRestoring)]
+            trainer.callbacks = [_AfterRestoring(self), *others]
         return self._training
 
     def val_dataloader(self) -> Any:

@@ -84,7 +84,7 @@ class Documents:
 
     @property
     def share_rows(self) -> bool:
-        return len(self._starts) > np.count_nonzero(self._counts)
+        return len(self._starts) > int(np.count_nonzero(self._counts))
 
     def rows(self, with_offsets: bool = False) -> dict[str, Any]:
         """A row for each of the batch's. `with_offsets` adds where documents begin, for flash attention."""

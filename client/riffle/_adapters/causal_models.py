@@ -48,9 +48,11 @@ def why_documents_mix(model: Any) -> str | None:
     has_other_layers = not {"full_attention", "sliding_attention"}.issuperset(
         getattr(config, "layer_types", None) or ()
     )
-    if model.config.model_type not in SEPARATING or not is_built_in or has_other_layers or getattr(config, "alibi", 0):
+    is_listed = is_built_in and model.config.model_type in SEPARATING
+    if not is_listed or has_other_layers or getattr(config, "alibi", False):
         return f"{name} is not known to keep documents apart by position_ids"
-    is_told_offsets = uses_flash_attention(model) and model.is_backend_compatible()
+    # Nemotron claims to pass a call's arguments on to its attention, and does not.
+    is_told_offsets = uses_flash_attention(model) and model.is_backend_compatible() and config.model_type != "nemotron"
     if not is_told_offsets and _attention(model) not in ("eager", "sdpa", "flex_attention"):
         return f'{name} is not known to keep documents apart under {_attention(model)}, as it does under "eager"'
     return None
