@@ -197,13 +197,17 @@ def test_programs_that_handle_packing_themselves_keep_working(tmp_path):
     assert on_ranks(1, run) == 0
 
 
-def test_inputs_of_a_transform_that_drop_the_mask_or_mix_documents_get_a_warning(tmp_path):
-    def warning(transform, model=None):
+def test_inputs_made_by_hand_that_drop_the_mask_or_mix_documents_get_a_warning(tmp_path):
+    def warning(transform, model=None, **options):
         logged = warnings()
-        first_loss(tmp_path, model or llama(), recipe, transform)
+        first_loss(tmp_path, model or llama(), recipe, transform, **options)
         return " ".join(record.getMessage() for record in logged)
 
+    def collator(rows):
+        return transformers.default_data_collator(rows)
+
     def run():
+        assert "removes `loss_mask`" in warning(None, data_collator=collator)
         assert "ignores `loss_mask`" in warning(riffle.Batch.torch)
         assert "`attention_mask`" in warning(lambda batch: causal_lm(batch) | {"attention_mask": torch.ones(3, LENGTH)})
         assert "use_cache=False" in warning(lambda batch: causal_lm(batch) | {"use_cache": True})

@@ -6,6 +6,7 @@ as it made them, and their first batch is checked for the usual mistakes.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import logging
 from collections.abc import Callable, Mapping
@@ -132,7 +133,8 @@ class CausalModel:
 class DefaultTransform:
     columns: list[str] | None  # those that the model accepts, or None for all
     collator: Callable[[Any], Any] | None
-    causal: CausalModel | None  # None if the program's own code deals with documents and masks
+    causal: CausalModel | None
+    is_by_hand: bool  # the program's own code deals with documents and masks
     is_training: bool
 
     @staticmethod
@@ -140,19 +142,22 @@ class DefaultTransform:
         trainer._set_signature_columns_if_needed()
         columns = trainer._signature_columns if trainer.args.remove_unused_columns else None
         collator, causal = trainer.data_collator, CausalModel.of(trainer)
-        if causal is not None:
-            sees_masks = causal.has_own_loss if columns is None else bool({"segment_ids", "loss_mask"} & set(columns))
-            takes_any_argument = inspect.getfullargspec(inspect.unwrap(type(_inner_model(trainer)).forward)).varkw
-            if sees_masks or not takes_any_argument or not _is_stock(collator):
-                causal = None
+        is_by_hand = causal is not None and (
+            not _is_stock(collator)
+            or (causal.has_own_loss if columns is None else "segment_ids" in columns or "loss_mask" in columns)
+            or not inspect.getfullargspec(inspect.unwrap(type(_inner_model(trainer)).forward)).varkw
+        )
         is_plain = collator is transformers.default_data_collator
-        return DefaultTransform(columns, None if is_plain else collator, causal, is_training)
+        return DefaultTransform(columns, None if is_plain else collator, causal, is_by_hand, is_training)
 
     def __call__(self, batch: Batch) -> Any:
         names = [name for name in batch if self.columns is None or name in self.columns]
         if self.causal is not None and (is_packed(batch) or ("input_ids" in batch and "loss_mask" in batch)):
-            others = [name for name in names if name not in TOKEN_COLUMNS]
-            return self.causal.inputs(Documents(batch, others), self.is_training)
+            if not self.is_by_hand:
+                others = [name for name in names if name not in TOKEN_COLUMNS]
+                return self.causal.inputs(Documents(batch, others), self.is_training)
+            if "loss_mask" not in names and _masks_targets(batch):
+                _warn_of_removed_mask()
         if self.collator is None:
             return as_tensors({name: batch[name] for name in names}, None)
         return self.collator(batch.arrow.select(names).to_pylist())
@@ -173,6 +178,22 @@ def _is_stock(collator: Any) -> bool:
     """These only pad and make labels, which `causal_lm` does in their place. Masking tokens is another aim."""
     module = getattr(collator, "__module__", None)
     return module == transformers.default_data_collator.__module__ and not getattr(collator, "mlm", False)
+
+
+def _masks_targets(batch: Batch) -> bool:
+    """`pack` makes a mask of the padding, which says nothing new."""
+    if not is_packed(batch):
+        return True
+    targets = batch["labels"] != IGNORED_LABEL if "labels" in batch else batch["segment_ids"] != 0
+    return bool((targets & (batch["loss_mask"] == 0)).any())
+
+
+@functools.cache
+def _warn_of_removed_mask() -> None:
+    log.warning(
+        "The Trainer removes `loss_mask` before your code sees the batch, so the model learns the tokens that it "
+        "masks. Set remove_unused_columns=False, and apply it."
+    )
 
 
 def _are_shifted(labels: torch.Tensor, tokens: torch.Tensor) -> bool:
