@@ -63,13 +63,14 @@ class DataModule(LightningDataModule):
         return self._training.loader.stream
 
     def train_dataloader(self) -> Any:
+        trainer: Any = self.trainer
         if self._training is None:
-            state = self._starting_state()
+            is_second_fit = trainer is not None and trainer.global_step and trainer.ckpt_path is None
+            state = self._loaded or (self._left_at if is_second_fit else {})
             options = self._stream_options | ({"resume": state["checkpoint"]} if state else {})
-            self._training = _TrainingLoader(self._loader(options), self.trainer)
+            self._training = _TrainingLoader(self._loader(options), trainer)
             if state:
                 self._training.resume(state)
-        trainer: Any = self.trainer
         if trainer is not None:
             others = [each for each in trainer.callbacks if not isinstance(each, _AfterRestoring)]
             trainer.callbacks = [_AfterRestoring(self), *others]
@@ -114,12 +115,6 @@ class DataModule(LightningDataModule):
             self._left_at = self._training.state()
             self._training.loader.stream.close()
             self._training = None
-
-    def _starting_state(self) -> dict[str, Any]:
-        trainer = self.trainer
-        if self._loaded or trainer is None or not trainer.global_step:
-            return self._loaded
-        return self._left_at if trainer.ckpt_path is None else {}
 
     def _after_restoring(self, trainer: Any) -> None:
         if self._training is None:

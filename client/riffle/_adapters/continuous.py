@@ -37,7 +37,6 @@ class ContinuousLoader:
         stream = self.loader.stream
         if state.get("checkpoint") != stream.checkpoint():
             stream.load_state_dict(state)
-        same_steps = state.get("global_batch") == cursor_of(stream).global_batch and state.get("epoch_steps")
-        self.epoch_steps = (
-            state["epoch_steps"] if same_steps and cursor_of(stream).epoch_steps else cursor_of(stream).epoch_steps
-        )
+        cursor = cursor_of(stream)
+        saved_steps = state.get("epoch_steps") if state.get("global_batch") == cursor.global_batch else None
+        self.epoch_steps = saved_steps if saved_steps and cursor.epoch_steps else cursor.epoch_steps

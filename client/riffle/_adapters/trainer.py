@@ -16,7 +16,6 @@ from transformers.trainer_utils import get_last_checkpoint
 from riffle._adapters.accelerate import PreparedLoader, check_rank, refuse_sequence_parallelism
 from riffle._adapters.continuous import ContinuousLoader
 from riffle._adapters.trainer_inputs import CausalModel, DefaultTransform
-from riffle._adapters.workers import Transform
 from riffle._stream.stream import Stream, cursor_of
 from riffle._wire.errors import CheckpointError, RecipeError
 from riffle.torch import DataLoader, IterableDataset
@@ -46,14 +45,12 @@ class Trainer(transformers.Trainer):
         if self.args.auto_find_batch_size:
             raise RecipeError("auto_find_batch_size cannot change a stream's batch size. Turn it off.")
         refuse_sequence_parallelism(self.accelerator)
-        if resume_from_checkpoint is True:
-            last = get_last_checkpoint(self.args.output_dir)
-            resume_from_checkpoint = last or True  # with none, the Trainer raises its own error
+        # Where there is no last checkpoint, the Trainer raises its own error.
+        folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
         training, self._before_step = self._training_loader(), None
-        is_folder = resume_from_checkpoint and resume_from_checkpoint is not True
-        training.resume(self._saved_state(Path(resume_from_checkpoint)) if is_folder else self._first_state)
+        training.resume(self._saved_state(Path(folder)) if folder else self._first_state)
         self._is_unchecked = True
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        return super().train(folder or resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         return self._training_loader() if isinstance(self.train_dataset, _OURS) else super().get_train_dataloader()
@@ -137,7 +134,8 @@ class Trainer(transformers.Trainer):
         return _EvaluationLoader(loader, self.accelerator, device=None)
 
     def _loader(self, data: Stream | IterableDataset | DataLoader, is_training: bool) -> DataLoader:
-        stream, transform = (data, None) if isinstance(data, Stream) else _parts(data)
+        dataset = data.dataset if isinstance(data, DataLoader) else data
+        stream, transform = (dataset, None) if isinstance(dataset, Stream) else (dataset.stream, dataset.transform)
         check_rank(stream, self.accelerator, self.get_tp_size() * self.get_cp_size())
         owner, prefix = (data, "") if isinstance(data, DataLoader) else (self.args, "dataloader_")
         options = {name: getattr(owner, prefix + name) for name in _LOADER_OPTIONS}
@@ -157,10 +155,6 @@ class _EvaluationLoader(PreparedLoader):
             else:
                 kept = np.flatnonzero(valid).tolist() or [0]
                 yield {name: _rows(values, kept, len(valid)) for name, values in inputs.items()}
-
-
-def _parts(data: IterableDataset | DataLoader) -> tuple[Stream, Transform | None]:
-    return data.stream, (data.dataset if isinstance(data, DataLoader) else data).transform
 
 
 def _rows(values: Any, kept: list[int], size: int) -> Any:
