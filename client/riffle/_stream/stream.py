@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from riffle._batch.batch import Batch, Provenance
 from riffle._batch.span import steps_of
-from riffle._stream import arguments, commits
+from riffle._stream import arguments, commits, ranks
 from riffle._stream.cursor import OPENED, READING, WAITING, Cursor, Place
 from riffle._stream.source_info import SourceInfo, describe_sources
 from riffle._transport.call import Received
@@ -58,19 +58,18 @@ class Stream:
         server = server_for(server)
         request = arguments.basic_request(recipe_reference(recipe, server.address == PRIVATE), split, seed, evaluation)
         arguments.set_steps(request, batch_size, last, single_source)
-        arguments.set_rank(request, rank, world_size)
+        is_rank_assumed = ranks.set_rank(request, rank, world_size)
         request.job = "" if job is None else arguments.text("job", job)
-        if server.address == PRIVATE and arguments.spans_machines(request.world_size) and request.rank == 0:
-            log.warning(
-                "This job spans machines, and each machine's private server reads all the data. "
-                "Run `riffle serve` once, and set RIFFLE_SERVER."
-            )
+        if server.address == PRIVATE:
+            ranks.warn_of_private_servers(request)
         self._set_up(server, has_answered=False)
         try:
             opened = self._connection.open(_starting_at(request, None if resume is None else decode(resume)))
             self._cursor: Cursor[Batch] = Cursor(request, opened)
             self._cursor.attach()
             self._log_warnings()
+            self._check_ranks = ranks.GroupCheck(request, opened, is_rank_assumed).run
+            self._check_ranks()
         except BaseException:
             self._finalizer()
             raise
@@ -185,6 +184,7 @@ class Stream:
         """A stream of its own that yields every `count`-th step from here on, starting with number `index`."""
         if self._cursor.request.workers > 1:
             raise RiffleError("this stream is one worker's already. Call for_worker on the stream that it came from.")
+        self._check_ranks()
         state = self.__getstate__()
         request = pb.Open.FromString(state["request"])
         request.workers = arguments.whole_number("count", count, 1)
@@ -235,21 +235,12 @@ class Stream:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._set_up(state["server"], has_answered=True)
+        self._check_ranks = lambda: None  # a copy leaves that to its original
         cursor = self._cursor = Cursor(pb.Open.FromString(state["request"]), pb.Opened.FromString(state["opened"]))
         cursor.base, cursor.rewinds = Checkpoint.FromString(state["base"]), state["rewinds"]
         epochs_ended, cursor.jumps = state.get("counts", (0, 0))  # version 1.0 did not pickle them
         at = Checkpoint.FromString(state["place"])
         cursor.detach(Place(at, at.step, at.position, state["epoch_steps"], state["skip"], epochs_ended))
-
-    def _to_end_of_epoch(self, epochs_ended: int) -> Iterator[Batch]:
-        cursor = self._cursor
-        while cursor.place.epochs_ended == epochs_ended:
-            if cursor.buffered:
-                batch = cursor.take()
-                self._loop_step[0] = cursor.place.step
-                yield batch
-            else:
-                self._receive()
 
     def _receive(self) -> None:
         """Buffers the next span, unless the calls are lost first."""
@@ -310,6 +301,7 @@ def begin_loop(stream: Stream) -> None:
     """Every loop starts with this, whether the stream or its copies in workers will do the reading."""
     cursor = stream._cursor
     cursor.check_open()
+    stream._check_ranks()
     if cursor.rewinds and stream.step:
         stream.seek(0)
     cursor.rewinds = cursor.request.evaluation

@@ -74,6 +74,7 @@ def test_rank_and_world_size_come_from_the_environment_unless_given(recipe, monk
     [
         ("LOCAL_WORLD_SIZE", "2", 0, True),
         ("SLURM_JOB_NUM_NODES", "2", 0, True),
+        ("OMPI_COMM_WORLD_LOCAL_SIZE", "2", 0, True),
         ("LOCAL_WORLD_SIZE", "2", 1, False),
         ("LOCAL_WORLD_SIZE", "4", 0, False),
     ],
@@ -84,7 +85,7 @@ def test_the_first_rank_warns_of_private_servers_on_several_machines(
     monkeypatch.delenv("SLURM_JOB_NUM_NODES", raising=False)
     monkeypatch.setenv(variable, value)
     Stream(recipe, 4, rank=rank, world_size=4).close()
-    assert ("spans machines" in caplog.text) == warns
+    assert ("spans machines" in caplog.text) == ("nothing checks that they see the same files" in caplog.text) == warns
 
 
 def test_a_stream_s_seed_replaces_the_recipe_s_and_travels_in_the_checkpoint(recipe):
