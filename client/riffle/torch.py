@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,9 +15,10 @@ with extra("riffle.torch", "torch"):
 
 from riffle._adapters.iterable import IterableDataset, raising
 from riffle._adapters.misuse import refuse_caller
-from riffle._adapters.workers import Extent, Transform, Workers
+from riffle._adapters.workers import Extent, Transform, Workers, transformed
 from riffle._batch.tensors import pinned
-from riffle._stream.stream import Stream, begin_loop, cursor_of, go_to
+from riffle._stream.cursor import Place
+from riffle._stream.stream import Stream, cursor_of, go_to
 from riffle._wire.errors import RecipeError, RiffleError
 
 __all__ = ["DataLoader", "IterableDataset"]
@@ -71,39 +73,54 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def _loop(self) -> Iterator[Any]:
         """Reads nothing before the first batch is asked for, since frameworks make iterators that they never use."""
-        if not self.num_workers:
-            return self._in_this_process(iter(self.stream))
-        begin_loop(self.stream)
-        return self._from_workers(cursor_of(self.stream).epochs_ended)
+        return _Loop(self)
 
-    def _in_this_process(self, batches: Iterator[Any]) -> Iterator[Any]:
-        stream, transform = self.stream, self.dataset.transform
-        pins = self.pin_memory and torch.accelerator.is_available()
-        while True:
-            before = cursor_of(stream).place
-            if (batch := next(batches, None)) is None:
-                return
-            try:
-                item = batch if transform is None else transform(batch)
-                item = pinned(item) if pins else item
-            except BaseException:
-                go_to(stream, before)  # the loop never received this batch
-                raise
-            self._extent = Extent.of(batch)
-            yield item
 
-    def _from_workers(self, epochs_ended: int) -> Iterator[Any]:
-        stream, workers = self.stream, self._persistent or Workers(self, self.dataset.transform)
-        self._persistent = workers if self.persistent_workers else None
+class _Loop(Iterator[Any]):
+    """Runs to the end of the epoch.
+
+    A batch whose transform raises is not counted, so a checkpoint or a new loop has it again. Calling `next` again
+    skips it, as with PyTorch's loader.
+    """
+
+    def __init__(self, loader: DataLoader) -> None:
+        self._loader, self._stream = loader, loader.stream
+        self._batches = iter(loader.stream)  # this begins the loop, also if workers will do the reading
+        self._epochs_ended = cursor_of(loader.stream).epochs_ended
+        self._workers: Workers | None = None  # unless they are persistent, they end with this object
+        self._failed: tuple[Place, Place] | None = None  # before and after the batch whose transform has just raised
+
+    def __next__(self) -> Any:
+        cursor = cursor_of(self._stream)
+        if self._failed and cursor.place is self._failed[0]:
+            go_to(self._stream, self._failed[1])
+        self._failed, before = None, cursor.place
+        if before.epochs_ended != self._epochs_ended:
+            if self._workers is not None and not self._loader.persistent_workers:
+                self._workers.stop()
+            raise StopIteration
+        return self._from_workers(before) if self._loader.num_workers else self._in_this_process(before)
+
+    def _in_this_process(self, before: Place) -> Any:
+        loader, batch = self._loader, next(self._batches)
         try:
-            while cursor_of(stream).epochs_ended == epochs_ended:
-                item, self._extent = workers.take(stream)
-                yield item
-        except GeneratorExit:
+            item = transformed(loader.dataset.transform, batch)
+            item = pinned(item) if loader.pin_memory and torch.accelerator.is_available() else item
+        except BaseException as error:
+            self._failed = (before, cursor_of(self._stream).place) if isinstance(error, Exception) else None
+            go_to(self._stream, before)
             raise
-        except BaseException:
-            self._persistent = None  # a worker may be dead, or in the middle of a batch
-            raise
-        finally:
-            if workers is not self._persistent:
-                workers.stop()
+        loader._extent = Extent.of(batch)
+        return item
+
+    def _from_workers(self, before: Place) -> Any:
+        loader = self._loader
+        self._workers = self._workers or loader._persistent or Workers(loader, loader.dataset.transform)
+        loader._persistent = self._workers if loader.persistent_workers else None
+        result = self._workers.take(self._stream)
+        if result.error is not None:
+            self._failed = before, result.place
+            raise pickle.loads(result.error)
+        go_to(self._stream, result.place)
+        loader._extent = result.extent
+        return result.item

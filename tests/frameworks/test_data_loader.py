@@ -1,8 +1,10 @@
+import contextlib
 import gc
 import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import torch
 import riffle
 from riffle.torch import DataLoader
 from tests.frameworks.rows import ids, unbroken
+from tests.support.commands import write_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -117,6 +120,72 @@ def test_a_batch_whose_transform_failed_is_not_counted(rows, options, tmp_path):
         list(loader)
     (tmp_path / "mended").touch()
     assert ids(loader) == unbroken(recipe, 10, 5)[2:]
+
+
+class Picky(Exception):
+    def __init__(self, what, where):
+        super().__init__(f"{what} in {where}")
+
+
+@every_kind
+def test_a_loop_that_catches_a_transform_s_error_goes_on_with_the_next_batch(rows, options):
+    errors = {0: KeyError("image"), 2: StopIteration(), 3: Picky("a crack", "a picture"), 6: ValueError("the last")}
+
+    def transform(batch):
+        if batch.step in errors:
+            raise errors[batch.step]
+        return batch
+
+    recipe, seen = rows(70), []
+    expected, loader = unbroken(recipe, 10, 14), DataLoader(riffle.Stream(recipe, 10), transform, **options)
+    loop = iter(loader)
+    for step in range(7):
+        if step in errors:
+            kind = {2: RuntimeError, 3: RuntimeError if options else Picky}.get(step, type(errors[step]))
+            with pytest.raises(kind, match=f"at step {step}"):
+                next(loop)
+        else:
+            seen += ids(loop, 1)
+    assert ids(loop) == []
+    assert seen + ids(loader) == [batch for step, batch in enumerate(expected) if step not in errors]
+
+
+KILLED = """
+import sys, time, torch, riffle.torch
+stream = riffle.Stream(sys.argv[1], 64)
+ours = riffle.torch.DataLoader(stream, num_workers=2)
+stock = torch.utils.data.DataLoader(riffle.torch.IterableDataset(stream), batch_size=None, num_workers=2)
+loops = iter(ours), iter(stock)
+for loop in loops * 2:
+    next(loop)
+time.sleep(0.5)  # the workers get ahead
+print(flush=True)
+time.sleep(100)
+"""
+
+
+def test_the_workers_and_the_private_server_end_with_a_killed_trainer(tmp_path):
+    def is_alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    data = write_rows(tmp_path / "rows.jsonl", [{"text": f"{number:4}" * 512} for number in range(1000)])
+    with tempfile.TemporaryDirectory(prefix="rf") as runtime:
+        command, env = [sys.executable, "-c", KILLED, data], os.environ | {"XDG_RUNTIME_DIR": runtime}
+        with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as trainer:
+            try:
+                assert trainer.stdout.readline()
+                [socket] = Path(runtime).glob("*/*.grpc")
+                left = [*psutil.Process(trainer.pid).children(), psutil.Process(int(socket.suffixes[0][1:]))]
+            finally:
+                trainer.kill()
+        assert len(left) >= 5
+        deadline = time.monotonic() + 30
+        while (left := list(filter(is_alive, left))) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        for process in left:
+            process.kill()
+    assert left == []
 
 
 def test_an_error_in_a_worker_keeps_its_type_and_message(rows, tmp_path):

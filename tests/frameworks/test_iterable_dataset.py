@@ -136,3 +136,13 @@ def test_a_dataset_that_takes_the_batches_apart_may_be_batched_again(rows):
 def test_a_bare_stream_as_the_dataset_names_the_loader_to_use(rows, epoch, options):
     with pytest.raises(TypeError, match=r"use riffle\.torch\.DataLoader"):
         ids(torch.utils.data.DataLoader(riffle.Stream(rows(20, epoch=epoch), 10), **options))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_loop_that_catches_a_transform_s_error_goes_on_with_the_next_batch(rows, workers):
+    recipe = rows(50)
+    dataset = IterableDataset(riffle.Stream(recipe, 10), lambda batch: batch if batch.step else 1 / 0)
+    loop = iter(torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=workers))
+    with pytest.raises(ZeroDivisionError, match="at step 0"):
+        next(loop)
+    assert ids(loop) == unbroken(recipe, 10, 5)[1:]

@@ -6,6 +6,7 @@ never moves. Whatever would then repeat or lose batches raises instead.
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 import torch.utils.data
 
 from riffle._adapters.misuse import refuse_accelerate, refuse_caller
-from riffle._adapters.workers import Transform, worker_stream
+from riffle._adapters.workers import Transform, transformed, worker_stream
 from riffle._stream.stream import Stream, begin_loop, cursor_of, go_to
 from riffle._wire.errors import CheckpointError, RecipeError, RiffleError
 
@@ -56,7 +57,7 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
             batches = self._loop_in_worker() if _in_worker() else self._loop_in_parent()
         except RiffleError as error:
             return raising(error)
-        return batches if self.transform is None else (self.transform(batch) for batch in batches)
+        return map(functools.partial(transformed, self.transform), batches)  # a generator would end at an error
 
     def state_dict(self) -> dict[str, Any]:
         if not _in_worker():

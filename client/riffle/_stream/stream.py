@@ -124,7 +124,7 @@ class Stream:
                 "or iterate over stream.for_worker(info.id, info.num_workers)."
             )
         begin_loop(self)
-        return self._to_end_of_epoch(self._cursor.epochs_ended)
+        return _Loop(self)
 
     def checkpoint(self) -> str:
         """Resumes after the last batch that the loop received."""
@@ -288,6 +288,23 @@ class Stream:
         request = again(cursor.request, cursor.place.checkpoint() if step >= self.step else cursor.base, cursor.opened)
         request.seek_step = step
         return request
+
+
+class _Loop(Iterator[Batch]):
+    """Runs to the end of the epoch. A generator would end at an error, and a loop that caught it would stop short."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._epochs_ended = stream, stream._cursor.epochs_ended
+
+    def __next__(self) -> Batch:
+        stream, cursor = self._stream, self._stream._cursor
+        while cursor.place.epochs_ended == self._epochs_ended:
+            if cursor.buffered:
+                batch = cursor.take()
+                stream._loop_step[0] = cursor.place.step
+                return batch
+            stream._receive()
+        raise StopIteration
 
 
 # What adapters may do with a stream besides its public methods. These are functions, so that Stream gains no names.

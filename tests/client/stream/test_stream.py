@@ -208,6 +208,19 @@ def test_a_refused_move_leaves_the_stream_where_it_was(recipe):
         assert got == ORDER[: len(got)]
 
 
+def test_a_loop_that_catches_an_error_and_asks_again_gets_the_rest_of_its_epoch(recipe, monkeypatch):
+    def fail():
+        raise riffle.Unavailable("the storage is away")
+
+    with Stream(recipe, 4) as stream:
+        loop = iter(stream)
+        with monkeypatch.context() as patch:
+            patch.setattr(stream._connection, "receive", fail)
+            with pytest.raises(riffle.Unavailable):
+                next(loop)
+        assert samples(loop) == ORDER[:43]
+
+
 def test_seek_and_batch_at_equal_walking_in_both_directions(recipe):
     with Stream(recipe | {"epoch": "all_exhausted", "mix": "equal"}, 5, rank=1, world_size=2) as stream:
         walked = record(take(stream, 25)).batches
