@@ -55,4 +55,5 @@ def _ask(connection: Connection, method: str, message: Message, reply: type[R]) 
         seconds = min(2 * seconds, _LAST_DEADLINE_SECONDS)
         raise Lost("; ".join(faults[:4]))
 
-    return connection.persist(ask_each_replica)
+    with connection.lock:
+        return connection.persist(ask_each_replica)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import operator
-import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex, overload
@@ -67,7 +66,6 @@ class Dataset:
     def _connect(self, server: Server, has_answered: bool) -> None:
         self._connection = Connection(server, has_answered)
         self._finalizer = weakref.finalize(self, self._connection.close)
-        self._lock = threading.Lock()
 
     def __len__(self) -> int:
         return self._length
@@ -131,7 +129,7 @@ class Dataset:
     def _fetch(self, indexes: Sequence[int]) -> SpanTable:
         if not self._finalizer.alive:
             raise RiffleError("the dataset is closed.")
-        with self._lock:
+        with self._connection.lock:
             try:
                 while True:
                     if not self._connection.calls:

@@ -13,6 +13,7 @@ import grpc
 from google.protobuf.message import Message
 
 from riffle._transport.discovery import Endpoint
+from riffle._transport.fork import note_channel
 from riffle._transport.server import Server
 from riffle._wire.errors import AccessDenied, RecipeError, RiffleError, Unavailable
 from riffle._wire.status import CODES
@@ -47,6 +48,7 @@ class Lost(Exception):
 
 
 def open_channel(server: Server, endpoint: Endpoint) -> grpc.Channel:
+    note_channel()
     if not server._uses_tls:
         if server.secret and not _is_on_this_machine(endpoint):
             _warn_of_plain_secret(endpoint.shown)

@@ -7,8 +7,10 @@ every run of failures ends.
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -31,6 +33,8 @@ log = logging.getLogger("riffle")  # errors are logged as text: a kept record wo
 
 _LOOK_AROUND_SECONDS = 3.0
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
+_connections_lock = threading.RLock()
+_fork = threading.local()  # `locks` are those that this thread holds for a fork
 
 
 class Connection:
@@ -47,7 +51,9 @@ class Connection:
         self._probes: dict[Endpoint, Call] = {}
         self._looked_at = time.monotonic()
         self._refused: set[Endpoint] = set()
-        _connections.add(self)
+        self.lock = threading.RLock()  # held while calls are made. A fork waits for it, and holds it
+        with _connections_lock:
+            _connections.add(self)
 
     def twin(self) -> Connection:
         """Another connection, which does not wait for the replicas that this one has given up on."""
@@ -57,18 +63,19 @@ class Connection:
 
     def open(self, request: pb.Open, everywhere: bool = True) -> pb.Opened:
         """Replaces the calls by new ones. If the server refuses the request, the old ones stay."""
-        calls = [self.persist(lambda: self._open_at_any(request))]
-        try:
-            opened = calls[0].wait_until_open()
-            if everywhere and self._several:
-                self._open_at_others(calls, again(request, opened.checkpoint, opened))
-            self._drop_calls()
-        except BaseException:
-            _close(calls)
-            raise
-        self.calls, self._has_answered = calls, True
-        _close(self._probes.pop(call.endpoint) for call in calls if call.endpoint in self._probes)
-        return opened
+        with self.lock:
+            calls = [self.persist(lambda: self._open_at_any(request))]
+            try:
+                opened = calls[0].wait_until_open()
+                if everywhere and self._several:
+                    self._open_at_others(calls, again(request, opened.checkpoint, opened))
+                self._drop_calls()
+            except BaseException:
+                _close(calls)
+                raise
+            self.calls, self._has_answered = calls, True
+            _close(self._probes.pop(call.endpoint) for call in calls if call.endpoint in self._probes)
+            return opened
 
     def start(self, skip: int, once: bool = False) -> None:
         calls = self.calls  # none are left if another thread has just forked
@@ -120,11 +127,12 @@ class Connection:
         if not self._several or time.monotonic() - self._looked_at < _LOOK_AROUND_SECONDS:
             return False
         self._looked_at = time.monotonic()
-        if ready := [endpoint for endpoint in list(self._probes) if self._probe_is_ready(endpoint)]:
-            self._replicas.trusted.update(ready)
-            return True
-        for endpoint in self._replicas.rested() - {call.endpoint for call in self.calls} - self._probes.keys():
-            self._probes[endpoint] = Call(self.server, endpoint, request())
+        with self.lock:
+            if ready := [endpoint for endpoint in list(self._probes) if self._probe_is_ready(endpoint)]:
+                self._replicas.trusted.update(ready)
+                return True
+            for endpoint in self._replicas.rested() - {call.endpoint for call in self.calls} - self._probes.keys():
+                self._probes[endpoint] = Call(self.server, endpoint, request())
         self._replicas.look_up_meanwhile()
         return False
 
@@ -243,11 +251,19 @@ def _close(calls: Iterable[Call], politely: bool = False) -> None:
         call.close(politely)
 
 
-def _hang_up_all() -> None:
+def _before_fork() -> None:
+    """Other threads make no calls until the fork is over, and the child inherits no lock that one of them holds."""
+    _fork.locks = locks = contextlib.ExitStack()
+    locks.enter_context(_connections_lock)
     for connection in list(_connections):
+        locks.enter_context(connection.lock)
         connection.hang_up()
     wait_for_grpc()
 
 
+def _after_fork() -> None:
+    _fork.locks.close()
+
+
 # gRPC can be used in a forked child only if no call was under way. Streams reconnect when they are next read.
-os.register_at_fork(before=_hang_up_all)
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
