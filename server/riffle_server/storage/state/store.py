@@ -116,7 +116,7 @@ class Store:
             cause = (getattr(error, "strerror", None) or str(error)).partition(". ")[0]
             raise Unavailable(
                 f"Cannot {verb} the state store {self.location} ({redact(cause)}). "
-                "Check its permissions and free space, or choose another place with --state."
+                "Check its permissions and free space, or choose another place with --state (RIFFLE_STATE)."
             ) from None
 
 
