@@ -3,6 +3,7 @@
 import pytest
 
 import riffle
+from riffle._transport.channel import metadata
 from riffle._transport.server import server_for
 from tests.support.commands import numbered_source
 from tests.support.servers import ServerProcess, write_recipe
@@ -66,3 +67,9 @@ def test_variables_fill_in_what_a_server_leaves_unsaid(monkeypatch):
 def test_a_bad_argument_is_named(wrong):
     with pytest.raises(riffle.RecipeError, match=str(*wrong)):
         riffle.Server(**{"address": "host:1"} | wrong)
+
+
+def test_an_empty_secret_keeps_the_variable_from_being_sent(monkeypatch):
+    monkeypatch.setenv("RIFFLE_SECRET", "s")
+    assert metadata(server_for(riffle.Server("host:1"))) == (("authorization", "Bearer s"),)
+    assert metadata(server_for(riffle.Server("host:1", secret=""))) == ()
