@@ -46,15 +46,19 @@ def folders(parent):
         yield parent / str(number)
 
 
-def test_a_step_has_the_loss_of_its_documents_one_by_one(tmp_path):
+@pytest.mark.parametrize(
+    "columns", [[(), ALL], pytest.param([(name,) for name in ALL], marks=pytest.mark.slow)], ids=["none or all", "each"]
+)
+def test_a_step_has_the_loss_of_its_documents_one_by_one(tmp_path, columns):
     def run():
-        logged = warnings()
-        for (recipe, facts), attention in itertools.product(recipes, ["eager", "sdpa"]):
-            loss = first_loss(tmp_path, model := llama(attention), recipe, gradient_accumulation_steps=2)
-            assert loss == right(model, recipe, facts, steps=2), (recipe, attention)
+        logged, tokenizers = warnings(), [None, transformers.ByT5Tokenizer()]
+        for (recipe, facts), attention, tokenizer in itertools.product(recipes, ["eager", "sdpa"], tokenizers):
+            model = llama(attention)
+            loss = first_loss(tmp_path, model, recipe, gradient_accumulation_steps=2, processing_class=tokenizer)
+            assert loss == right(model, recipe, facts, steps=2), (recipe, attention, tokenizer)
         assert not logged
 
-    cases = itertools.product([(), ALL], ["concat", "best_fit"], [False, True])
+    cases = itertools.product(columns, ["concat", "best_fit"], [False, True])
     places = folders(tmp_path)
     recipes = [write_documents(next(places), stored, method=method, shift=shift) for stored, method, shift in cases]
     recipes.append(write_documents(next(places), ["labels", "loss_mask"], method="concat"))
