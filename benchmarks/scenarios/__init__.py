@@ -32,5 +32,7 @@ SCENARIOS = {
     "replicas": Scenario("benchmarks.scenarios.s3:replicas"),
     "costs": Scenario("benchmarks.scenarios.costs:costs"),
     "endurance": Scenario("benchmarks.scenarios.endurance:endurance", by_default=False),
+    "release": Scenario("benchmarks.scenarios.release:workloads", by_default=False),
+    "release-s3": Scenario("benchmarks.scenarios.release:slow_store", by_default=False),
     "megatron-agreement": Scenario("benchmarks.megatron_agreement:scenario", needs_peers=True),
 }

@@ -25,7 +25,7 @@ LINK_BYTES_PER_SECOND = 20e6
 REPLICAS = 4
 
 
-def _link(store: S3Server, stack: ExitStack, delay: float = 0, bytes_per_second: float = 0) -> str:
+def link_to(store: S3Server, stack: ExitStack, delay: float = 0, bytes_per_second: float = 0) -> str:
     """The URL of a new proxy to the store."""
     command = [sys.executable, "-m", "benchmarks.link", urlsplit(store.endpoint).port, delay, bytes_per_second]
     return f"http://127.0.0.1:{stack.enter_context(closing(Program(command))).listen(30)}"
@@ -44,7 +44,7 @@ def slow_store(run: Run) -> Iterator[Figure]:
         return replace(peer, arguments={"data": url, "workers": workers, "storage": options}, environment=environment)
 
     def link(delay: float) -> dict[str, str]:
-        return store.options | {"endpoint_url": _link(store, stack, delay)}
+        return store.options | {"endpoint_url": link_to(store, stack, delay)}
 
     def rate(one: Contender) -> float:
         return measure([one], replace(run.timing, rounds=1))[0].rate
@@ -78,7 +78,7 @@ def replicas(run: Run) -> Iterator[Figure]:
     def one_pass(count: int) -> tuple[np.ndarray, float, list[float]]:
         """The ids in order, the bytes a second, and the share of the data that each replica read."""
         with ExitStack() as stack:
-            links = [_link(store, stack, bytes_per_second=LINK_BYTES_PER_SECOND) for _ in range(count)]
+            links = [link_to(store, stack, bytes_per_second=LINK_BYTES_PER_SECOND) for _ in range(count)]
             setups = [replace(setup, environment=store.env | {"AWS_ENDPOINT_URL": link}) for link in links]
             servers = [stack.enter_context(serve(one)) for one in setups]
             addresses = ",".join(server.address for server in servers)
