@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from riffle import AccessDenied
 from riffle_server.recipe.paths import folder_of, is_url, is_web, last_part
 from riffle_server.storage.access import Storage
-from riffle_server.storage.files import FileInfo
+from riffle_server.storage.files import FileInfo, MaybeMissing
+
+T = TypeVar("T")
 
 _LOOKUPS_BEFORE_LISTING = 16  # one request lists a thousand objects
 
@@ -31,6 +34,7 @@ class Finder:
         self.storage = storage
         self._lookups: Counter[str] = Counter()
         self._folders: dict[str, dict[str, FileInfo]] = {}
+        self.denials: dict[str, MaybeMissing] = {}  # by path: what was taken for missing, and may be forbidden
 
     def stat(self, path: str) -> FileInfo | None:
         if not is_url(path) or is_web(path):
@@ -38,10 +42,17 @@ class Finder:
         folder = folder_of(path)
         self._lookups[folder] += 1
         listed = self.files_in(folder) if self._lookups[folder] > _LOOKUPS_BEFORE_LISTING else None
-        return listed.get(last_part(path)) if listed else self.storage.stat(path)
+        return listed.get(last_part(path)) if listed else self._look(self.storage.stat, path)
 
     def is_folder(self, path: str) -> bool:
-        return not is_web(path) and self.storage.is_folder(path)
+        return not is_web(path) and bool(self._look(self.storage.is_folder, path))
+
+    def _look(self, look: Callable[[str], T], path: str) -> T | None:
+        try:
+            return look(path)
+        except MaybeMissing as denial:
+            self.denials.setdefault(path, denial)
+            return None
 
     def files_in(self, folder: str) -> Mapping[str, FileInfo]:
         """The folder's own files by name. Empty where it cannot be listed, since reading may still be allowed."""

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 
-from riffle import RecipeError
+from riffle import AccessDenied, RecipeError
 from riffle_server.catalog.listing.finder import Finder, Found, relative_to
 from riffle_server.catalog.listing.folder_indexes import INDEX_NAMES
 from riffle_server.catalog.listing.folders import Folder, is_hidden
@@ -202,6 +202,8 @@ class Resolver:
     def _missing(self, path: str, origin: str) -> Exception:
         if self._recognizer.pairs and (tokens := self._finder.stat(f"{path}.bin")):
             return missing_index(tokens)
+        if denial := self._finder.denials.get(path):
+            return AccessDenied(str(denial))
         neighbours = list(self._finder.files_in(folder_of(path)))[:2000]
         start = "the manifest's" if self._line else "the recipe's"
         advice = f"Correct the path; a relative one starts at {start} folder."

@@ -119,8 +119,8 @@ class S3:
         except Fault as fault:
             if listing and fault.code == "AccessDenied" and not self._may_list(path.rpartition("/")[0]):
                 raise MaybeMissing(
-                    f"Cannot read {path}: {fault} Without s3:ListBucket, it answers so for a missing file too. Check "
-                    "the path and the credentials, or set `storage: {anon: true}` for a public bucket."
+                    f"Cannot read {path}: {fault} Without s3:ListBucket, it answers so for a folder or a missing "
+                    "file too. Check the path and the credentials, or set `storage: {anon: true}` for a public bucket."
                 ) from None
             raise
         self._session.renew(least_age=0)  # the GET may have found newer credentials than the HEAD had

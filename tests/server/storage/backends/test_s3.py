@@ -13,8 +13,10 @@ from riffle import AccessDenied, RecipeError, Unavailable
 from riffle_server.storage.access import Storage
 from riffle_server.storage.counters import COUNTERS
 from riffle_server.storage.files import FileChanged, MaybeMissing
+from tests.cases.streams import in_order, recipe_of, write, write_jsonl
 from tests.support.s3 import KEY, SECRET, SPARE_KEY, SPARE_SECRET
 from tests.support.s3_proxy import FAULTS, S3Proxy
+from tests.support.token_files import write_megatron
 
 DATA = random.Random(0).randbytes(200_000)
 
@@ -233,6 +235,26 @@ def test_without_leave_to_list_a_denied_key_may_be_missing(s3, proxy, url):
     for look in (storage.stat, storage.is_folder):
         with pytest.raises(MaybeMissing, match=f"{url}.absent"):
             look(f"{url}.absent")
+
+
+def test_named_files_are_read_without_leave_to_list(s3, proxy, tmp_path, private_server):
+    for n in range(20):
+        write_jsonl(tmp_path / f"{n:02}.jsonl", [{"n": n}])
+    write_megatron(tmp_path / "pair", [[1, 2], [3]])
+    write(tmp_path / "tokens.bin", bytes([7, 0, 9, 0]))
+    write(tmp_path / "manifest.txt", "00.jsonl\n01.jsonl\n")
+    folder, proxy.may_list = s3.upload(tmp_path), False
+
+    def read(path, **source):
+        return in_order(recipe_of(f"{folder}/{path}", source, storage=proxy.options))
+
+    assert read("{00..19}.jsonl") == [{"n": n} for n in range(20)]
+    assert read("manifest.txt") == [{"n": 0}, {"n": 1}]
+    assert read("pair") == [{"input_ids": [1, 2]}, {"input_ids": [3]}]
+    assert read("tokens.bin", format={"name": "tokens", "dtype": "uint16"}) == [{"input_ids": [7, 9]}]
+    for path, cause in (("{19..20}.jsonl", r"20\.jsonl.*ListBucket"), ("", "ListBucket"), ("*.jsonl", "Cannot list")):
+        with pytest.raises(AccessDenied, match=cause):
+            read(path)
 
 
 def test_passing_faults_change_no_byte_over_plain_http(s3, proxy, url):
