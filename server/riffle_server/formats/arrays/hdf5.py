@@ -1,5 +1,7 @@
 """HDF5 files. The datasets that share a first dimension are the columns.
 
+With `groups`, each group is such a table, and the shard holds their rows in turn. No piece spans two groups.
+
 h5py finds where the data lies. The data is then read by byte range wherever the stored bytes are the values, or
 become them through common filters. The rest, such as variable strings, is read by h5py.
 """
@@ -8,18 +10,22 @@ from __future__ import annotations
 
 import math
 import zlib
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from riffle import DataError, RecipeError
 from riffle_server.formats.arrays.hdf5_chunks import list_chunks, read_chunked
-from riffle_server.formats.arrays.hdf5_datasets import Dataset, find_datasets
+from riffle_server.formats.arrays.hdf5_datasets import Choice, Dataset, find_tables
 from riffle_server.formats.arrays.hdf5_files import with_h5py
-from riffle_server.formats.arrays.named_arrays import names_option
-from riffle_server.formats.base import VALUES_PER_ROW, VARIES, Format, Piece, Scan, Shard
+from riffle_server.formats.arrays.named_arrays import names_option, sample_option
+from riffle_server.formats.base import VALUES_PER_ROW, VARIES, Format, Piece, Scan, ScanWarning, Shard
 from riffle_server.formats.limits import MAX_ROW_BYTES, READ_BATCH_BYTES
+from riffle_server.formats.schema import conform, join_schemas
 from riffle_server.formats.tensors import (
     Array,
     arrow_type,
@@ -35,19 +41,25 @@ from riffle_server.formats.tensors import (
 from riffle_server.storage.files import File
 from riffle_server.workers.pool import POOL
 
+GROUP = "__group__"  # the column that names each row's group
 SLIGHT = 8  # a dataset whose rows are this many times smaller than another's has no say in where pieces end
 DECODE_BYTES = 8 * READ_BATCH_BYTES  # the chunks of a larger piece are decoded once for each part of this size
 MAX_SHARED_BYTES = 32 << 20  # decoded chunks of up to this size are kept for the other pieces that they reach into
 _COPIED_SHARE = 1000  # a file counts as mappable if at most one byte in this many is copied
 
+Layouts = Mapping[str, Mapping[str, Any]]  # of one table's datasets, by column
+
 
 class Hdf5(Format):
     name = "hdf5"
-    option_names = ("datasets", "strings")
+    option_names = ("datasets", "groups", "sample", "strings")
+    version = 2
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
-        self._names = names_option(self.options.get("datasets"), self.name, "datasets")
+        names, groups = (names_option(self.options.get(option), self.name, option) for option in ("datasets", "groups"))
+        sample = sample_option(self.options.get("sample"), self.name, ("row", "group" if groups else "file"))
+        self._choice = Choice(names, groups, sample)
         strings = self.options.get("strings", "text")
         if strings not in ("text", "bytes"):
             raise RecipeError(f"option strings of format hdf5 is {strings!r}. Use text or bytes.")
@@ -57,33 +69,50 @@ class Hdf5(Format):
         file = shard.file
         if not file.size:
             raise DataError(f"{file.path} has no bytes, so it was cut short. Write or copy the file again.")
-        datasets = with_h5py(file, lambda root: find_datasets(root, file, self._names))
-        schema = pa.schema([self._field(file, name, dataset) for name, dataset in datasets.items()])
-        try:
-            pieces = _cut(list(datasets.values()), file.size) if datasets else []
-        except ValueError as error:
-            raise DataError(f"{file.path} cannot be read as HDF5: {error}. Write it again in smaller rows.") from None
-        rows = pieces[-1].stop if pieces else 0
-        details = {"rows": rows, "layouts": {name: it.layout for name, it in datasets.items()}}
-        return Scan.of(schema, pieces, details, mappable=_is_mappable(list(datasets.values())))
+        tables, warnings = with_h5py(file, lambda root: find_tables(root, file, self._choice))
+        pieces: list[Piece] = []
+        schemas, described = {}, []
+        for group, datasets in tables.items():
+            schemas[group] = pa.schema([self._field(file, name, dataset) for name, dataset in datasets.items()])
+            first = pieces[-1].stop if pieces else 0
+            for piece in _cut(datasets, file, len(tables)):
+                pieces.append(piece._replace(start=first + piece.start, stop=first + piece.stop))
+            layouts = {name: it.layout for name, it in datasets.items()}
+            described.append({"group": group, "first": first, "layouts": layouts})
+        if not self._choice.groups:
+            mappable = self._choice.sample == "row" and _is_mappable(list(tables[""].values()))
+            return Scan.of(schemas[""], pieces, {"tables": described}, mappable=mappable, warnings=warnings)
+
+        joined = join_schemas((f"group {group!r} of {file.path}", schema) for group, schema in schemas.items())
+        for name in joined.names:
+            if not all(name in datasets for datasets in tables.values()):
+                text = f"Only some groups have {name}, which is null in the others. Name the columns in `datasets`."
+                warnings.append(ScanWarning(text, name))
+        return Scan.of(joined.append(pa.field(GROUP, pa.string())), pieces, {"tables": described}, warnings=warnings)
 
     def row_offsets(self, scan: Scan) -> Mapping[str, int]:
-        layouts = scan.details["layouts"].items()
+        layouts = {} if self._choice.groups else scan.details["tables"][0]["layouts"]
         return {
             name: it["offset"]
-            for name, it in layouts
+            for name, it in layouts.items()
             if "offset" in it and is_plain_number(dtype_from_json(it["dtype"]))
         }
 
     def read(self, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        schema, layouts = scan.schema, scan.details["layouts"]
+        tables, schema = scan.details["tables"], scan.schema
+        table = tables[bisect_right(tables, piece.start, key=itemgetter("first")) - 1]
+        layouts, first_row = table["layouts"], table["first"]
         if list(columns) != schema.names:
             schema = pa.schema([schema.field(name) for name in columns])
-        is_chunked = any("offset" not in layouts[name] for name in columns)
+        stored = [field for field in schema if field.name in layouts]
         length = batch_rows(piece)
-        for start, stop in spans(piece.start, piece.stop, batch_rows(piece, DECODE_BYTES) if is_chunked else length):
-            decoded = [self._column(shard.file, scan, field, start, stop) for field in schema]
-            batch = pa.RecordBatch.from_arrays(decoded, schema=schema)
+        step = length if all("offset" in layouts[field.name] for field in stored) else batch_rows(piece, DECODE_BYTES)
+        for start, stop in spans(piece.start - first_row, piece.stop - first_row, step):
+            decoded = {field.name: self._column(shard.file, layouts, field, start, stop) for field in stored}
+            if self._choice.groups:
+                batch = conform(pa.record_batch(decoded | {GROUP: pa.repeat(table["group"], stop - start)}), schema)
+            else:
+                batch = pa.RecordBatch.from_arrays(list(decoded.values()), schema=schema)
             if stop - start <= length:
                 yield batch
             else:
@@ -99,16 +128,21 @@ class Hdf5(Format):
             ) from None
         return pa.field(name, kind, metadata={VALUES_PER_ROW: VARIES} if pa.types.is_list(kind) else None)
 
-    def _column(self, file: File, scan: Scan, field: pa.Field, start: int, stop: int) -> pa.Array:
+    def _column(self, file: File, layouts: Layouts, field: pa.Field, start: int, stop: int) -> pa.Array:
         name = field.name
         try:
-            rows = _read_rows(file, scan, name, start, stop)
+            if self._choice.sample == "row":
+                rows = _read_rows(file, layouts, name, start, stop)
+            else:
+                rows = _read_whole(file, layouts, name)
         except (ValueError, zlib.error) as error:
             raise DataError(
                 f"dataset {name!r} of {file.path} is damaged: {error}. Write or copy the file again."
             ) from None
         try:
-            return to_arrow(rows, field.type)
+            # A group's own type may be narrower than that of all groups.
+            kind = arrow_type(rows.dtype, rows.shape[1:], self._strings) if self._choice.groups else field.type
+            return to_arrow(rows, kind)
         except ValueError as error:
             raise DataError(
                 f"dataset {name!r} of {file.path} cannot be read as {field.type}: {error}. If its strings are not "
@@ -116,17 +150,23 @@ class Hdf5(Format):
             ) from None
 
 
-def _cut(datasets: Sequence[Dataset], file_size: int) -> list[Piece]:
+def _cut(columns: Mapping[str, Dataset], file: File, tables: int) -> list[Piece]:
+    """One of the file's `tables`."""
+    if not (datasets := list(columns.values())):
+        return []
     rows = datasets[0].shape[0]
     row_bytes = sum(dataset.row_bytes for dataset in datasets)
     widest = max(dataset.row_bytes for dataset in datasets)
     if rows and any(dataset.dtype.hasobject for dataset in datasets):
         # Variable values lie in heaps of no stated size. They are taken to fill the rest of the file.
-        heap_bytes = max(min(file_size // rows, MAX_ROW_BYTES) - row_bytes, 0)
+        heap_bytes = max(min(file.size // (rows * tables), MAX_ROW_BYTES) - row_bytes, 0)
         row_bytes, widest = row_bytes + heap_bytes, max(widest, heap_bytes)
     steps = [dataset.chunk_rows for dataset in datasets if dataset.row_bytes * SLIGHT >= widest] or [1]
     common = math.lcm(*steps)
-    return cut_rows(rows, row_bytes, file_size, common if common <= SLIGHT * max(steps) else max(steps))
+    try:
+        return cut_rows(rows, row_bytes, file.size, common if common <= SLIGHT * max(steps) else max(steps))
+    except ValueError as error:
+        raise DataError(f"{file.path} cannot be read as HDF5: {error}. Write it again in smaller rows.") from None
 
 
 def _is_mappable(datasets: Sequence[Dataset]) -> bool:
@@ -136,29 +176,38 @@ def _is_mappable(datasets: Sequence[Dataset]) -> bool:
     return is_slight and not any(it.dtype.hasobject for it in copied)
 
 
-def _read_rows(file: File, scan: Scan, name: str, start: int, stop: int) -> Array:
-    layout = scan.details["layouts"][name]
+def _read_whole(file: File, layouts: Layouts, name: str) -> Array:
+    """A dataset as one row."""
+    layout = layouts[name]
+    if layout["rows"]:
+        return _read_rows(file, layouts, name, 0, layout["rows"])[np.newaxis]
+    values: Array = with_h5py(file, lambda root: root[layout["path"]][...], keep_open=True)
+    return values[np.newaxis]
+
+
+def _read_rows(file: File, layouts: Layouts, name: str, start: int, stop: int) -> Array:
+    layout = layouts[name]
     if "offset" in layout:
         offset, row_bytes = layout["offset"], layout["row_bytes"]
         data = file.read(offset + start * row_bytes, offset + stop * row_bytes)
         return rows_of(data, dtype_from_json(layout["dtype"]), stop - start, layout["shape"])
     if "chunks" not in layout:
-        values: Array = with_h5py(file, lambda root: root[name][start:stop], keep_open=True)
+        values: Array = with_h5py(file, lambda root: root[layout["path"]][start:stop], keep_open=True)
         return values
 
-    table, step = _chunk_tables(file, scan)[name], layout["chunks"][0]
-    low, high = start - start % step, min(stop + -stop % step, scan.details["rows"])
+    table, step = _chunk_tables(file, layouts)[layout["path"]], layout["chunks"][0]
+    low, high = start - start % step, min(stop + -stop % step, layout["rows"])
     shared_bytes = (high - low) * math.prod(layout["shape"]) * layout["item_bytes"]
     if high - low < 2 * (stop - start) or shared_bytes > MAX_SHARED_BYTES:
         return read_chunked(file, layout, table, start, stop)
-    key = f"hdf5 rows {low} {high} {name}"
+    key = f"hdf5 rows {low} {high} {layout['path']}"
     shared = file.memo(key, lambda: read_chunked(file, layout, table, low, high), lambda rows: rows.nbytes)
     return shared[start - low : stop - low].copy()  # a view would keep the whole chunk in memory
 
 
-def _chunk_tables(file: File, scan: Scan) -> Mapping[str, Array]:
+def _chunk_tables(file: File, layouts: Layouts) -> Mapping[str, Array]:
     """Where the chunks lie. It is too much for a scan's details, so it is found on the first read."""
-    names = [name for name, layout in scan.details["layouts"].items() if "chunks" in layout]
+    names = [layout["path"] for layout in layouts.values() if "chunks" in layout]
     return file.memo(
         f"hdf5 chunks {names}",
         lambda: POOL.run(_list_all_chunks, (file, names), shard=file.path),  # the chunks themselves are read here
@@ -167,4 +216,4 @@ def _chunk_tables(file: File, scan: Scan) -> Mapping[str, Array]:
 
 
 def _list_all_chunks(file: File, names: Sequence[str]) -> Mapping[str, Array]:
-    return with_h5py(file, lambda root: {name: list_chunks(root[name]) for name in names})
+    return with_h5py(file, lambda root: {name: list_chunks(root[name]) for name in names}, keep_open=True)

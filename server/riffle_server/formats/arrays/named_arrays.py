@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from riffle import DataError, RecipeError
+from riffle import RecipeError
+from riffle_server.formats.base import Ambiguous, ScanWarning
 
 Shapes = Mapping[str, tuple[tuple[int, ...], int]]  # by name: the shape, and the bytes of one value
+
+SPLIT_WORD = re.compile(r"(?<![a-z])(?:train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?|eval)(?![a-z])", re.I)
+_MOST_NAMED = 100
 
 
 def names_option(value: Any, format_name: str, option: str) -> list[str]:
@@ -30,31 +36,88 @@ def check_names(names: Sequence[str], present: Sequence[str], path: str, option:
     for wanted in names:
         if not any(is_named(name, [wanted]) for name in present):
             listed = ", ".join(present[:40]) + " and more" * (len(present) > 40)
-            raise DataError(
+            raise Ambiguous(
                 f"{path} has no array of rows named {wanted!r}. It has: {listed or 'none'}. "
                 f"Correct the format's option `{option}`."
             )
 
 
-def choose_columns(shapes: Shapes, names: Sequence[str], path: str, format_name: str, option: str) -> list[str]:
-    """The arrays of one length. `shapes` has no scalars, and if there are `names`, only what they ask for."""
+def sample_option(value: Any, format_name: str, choices: Sequence[str] = ("row", "file")) -> str:
+    """What makes one sample: an index on the first axis, or all of a file or group."""
+    if value is not None and value not in choices:
+        raise RecipeError(f"option sample of format {format_name} is {value!r}. Use {' or '.join(choices)}.")
+    return str(value or "row")
+
+
+def choose_columns(
+    arrays: Shapes, names: Sequence[str], path: str, option: str, whole: str = "file"
+) -> tuple[list[str], list[ScanWarning]]:
+    """The arrays of one length. If there are `names`, `arrays` has only what they ask for.
+
+    `whole` says what holds the arrays: a file, or one of its groups.
+    """
+    shapes = {name: facts for name, facts in arrays.items() if facts[0]}
     for wanted in names:
         if not any(is_named(name, [wanted]) for name in shapes):
-            raise DataError(f"{path} has no array of rows named {wanted!r}. Correct the format's option `{option}`.")
+            raise Ambiguous(f"{path} has no array of rows named {wanted!r}. Correct the format's option `{option}`.")
     by_length = defaultdict(list)
     for name, (shape, _) in shapes.items():
         by_length[shape[0]].append(name)
-    if len(by_length) < 2:
-        return list(shapes)
+    chosen = max(by_length.values(), key=lambda group: _weight(shapes, group), default=[])
+    others = [group for group in by_length.values() if group is not chosen]
+    parts = "" if names else _parts(list(shapes), option, may_be_groups=option == "datasets" and whole == "file")
+    as_one = f"If each {whole} is one sample, set `sample: {whole}`."
 
-    chosen = max(by_length.values(), key=lambda group: _weight(shapes, group))
-    if not names and all(_is_side_table(shapes, group, chosen) for group in by_length.values() if group is not chosen):
-        return chosen
-    lengths = "; ".join(f"{rows:,} rows in {', '.join(group[:5])}" for rows, group in list(by_length.items())[:5])
-    raise DataError(
-        f"the arrays in {path} differ in length: {lengths}. Name the ones that are columns, as in "
-        f"`format: {{name: {format_name}, {option}: [{', '.join(chosen[:20])}]}}`."
-    )
+    if others and (names or not all(_is_side_table(shapes, group, chosen) for group in others)):
+        lengths = "; ".join(f"{rows:,} rows in {', '.join(group[:5])}" for rows, group in list(by_length.items())[:5])
+        fix = parts or f"Name the columns in the format's options, as in {_naming(option, chosen)}. {as_one}"
+        raise Ambiguous(f"the arrays in {path} differ in length: {lengths}. {fix}")
+    warnings = []
+    if left_out := [] if names else sorted(arrays.keys() - set(chosen)):
+        text = (
+            f"Left out, as not having the columns' number of rows: {_some(left_out)}. To read other arrays or end this "
+            f"warning, name the columns in the format's options, as in {_naming(option, chosen or left_out)}. {as_one}"
+        )
+        warnings.append(ScanWarning(text, left_out[0]))
+    if parts:
+        text = f"Its arrays are read side by side, as columns. {parts} If they are columns, list them in `{option}`."
+        warnings.append(ScanWarning(text))
+    return chosen, warnings
+
+
+def _parts(names: Sequence[str], option: str, may_be_groups: bool) -> str:
+    """How to read these arrays, if their names suggest splits or episodes. Otherwise nothing."""
+    siblings = defaultdict(set)  # by a parent and a name below its groups: the groups that have it
+    for parts in (name.split("/") for name in names if may_be_groups):
+        for depth, group in enumerate(parts[:-1]):
+            siblings[tuple(parts[:depth]), tuple(parts[depth + 1 :])].add(group)
+    for (above, _), found in sorted(siblings.items(), key=lambda item: (len(item[0][0]), item[0])):
+        groups, parent = sorted(found), "".join(f"{part}/" for part in above)
+        stems = {re.sub(r"\d+", "*", group) for group in groups}
+        if len(splits := [group for group in groups if SPLIT_WORD.search(group)]) > 1:
+            first = json.dumps(parent + min(splits, key=lambda group: "train" not in group.lower()))
+            return f"Groups {_some(splits)} look like splits: read one with the format's option `groups: {first}`."
+        if len(groups) > 2 or len(stems) < len(groups):
+            pattern = json.dumps(parent + (min(stems) if len(stems) == 1 else "*"))
+            return (
+                f"Its groups look like episodes: read their rows in turn with the format's option `groups: {pattern}`."
+            )
+    by_split = defaultdict(list)
+    for name in names:
+        if word := SPLIT_WORD.search(name):
+            by_split[word[0].lower()].append(name)
+    if len(by_split) < 2:
+        return ""
+    one = by_split[min(by_split, key=lambda word: "train" not in word)]
+    return f"Their names look like splits: read one with the format's option {_naming(option, one)}."
+
+
+def _naming(option: str, names: Sequence[str]) -> str:
+    return f"`{option}: {json.dumps(names[:_MOST_NAMED], ensure_ascii=False)}`"
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + " and more" * (len(names) > 5)
 
 
 def _weight(shapes: Shapes, group: Sequence[str]) -> int:

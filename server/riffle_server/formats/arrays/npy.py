@@ -16,8 +16,9 @@ import numpy as np
 import pyarrow as pa
 
 from riffle import DataError, RecipeError
-from riffle_server.formats.arrays.named_arrays import check_names, choose_columns, is_named, names_option
-from riffle_server.formats.base import Format, Piece, Scan, Shard
+from riffle_server.formats.arrays.named_arrays import check_names, choose_columns, is_named, names_option, sample_option
+from riffle_server.formats.arrays.side_by_side import SideBySide
+from riffle_server.formats.base import Ambiguous, Format, Piece, Scan, Shard
 from riffle_server.formats.columnar import damaged
 from riffle_server.formats.limits import MAX_COLUMNS, MAX_ROW_BYTES, READ_BATCH_BYTES
 from riffle_server.formats.tensors import (
@@ -72,61 +73,93 @@ class _Stored(NamedTuple):
 
 
 class Npy(Format):
-    """One array: a column, or a column for each field if it is a plain table of records."""
+    """One array: a column, or a column for each field if it is a plain table of records.
+
+    With `files`, a shard is the first of several files, each of which is a column.
+    """
 
     name = "npy"
-    option_names = ("column",)
+    option_names = ("column", "files", "sample")
+    version = 2
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
         self._column = self.options.get("column", "array")
         if not isinstance(self._column, str) or not self._column:
             raise RecipeError(f"option column of format npy is {self._column!r}. Give a name, as in `column: image`.")
+        self._is_one_row = sample_option(self.options.get("sample"), self.name) == "file"
+        self._files = SideBySide(self.options["files"]) if "files" in self.options else None
+        if self._files and "column" in self.options:
+            raise RecipeError("options `column` and `files` of format npy both name columns. Remove `column`.")
+
+    def companions(self, path: str) -> Mapping[str, str]:
+        return self._files.companions(path) if self._files else {}
 
     def scan(self, shard: Shard) -> Scan:
-        file = shard.file
-        with _reporting_damage(file, "a NumPy array"), file.open(HEADER_BUFFER_BYTES) as stream:
-            stored = _read_header(stream, file.size)
-            if not stored.shape:
-                raise ValueError("it holds one value, not rows")
-            kind = arrow_type(dtype_from_json(stored.dtype), stored.shape[1:])
-            has_fields = isinstance(stored.dtype, dict) and len(stored.shape) == 1 and "column" not in self.options
-            schema = pa.schema(list(kind) if has_fields else [(self._column, kind)])
-            details = {"array": list(stored), "has_fields": has_fields}
-            return Scan.of(schema, _cut([stored], file), details, mappable=stored.is_mappable)
+        files = self._files.columns(shard) if self._files else {self._column: shard.file}
+        arrays, fields = {}, []
+        for name, file in files.items():
+            with _reporting_damage(file, "a NumPy array"), file.open(HEADER_BUFFER_BYTES) as stream:
+                arrays[name] = stored = _read_header(stream, file.size, self._is_one_row)
+                if not stored.shape:
+                    raise ValueError("it holds one value, not rows")
+                fields.append(pa.field(name, arrow_type(dtype_from_json(stored.dtype), stored.shape[1:])))
+        if len({each.shape[0] for each in arrays.values()}) > 1:
+            lengths = ", ".join(f"{arrays[name].shape[0]:,} in {file.path}" for name, file in files.items())
+            raise Ambiguous(
+                f"files that are columns of one table differ in their rows: {lengths}. Write them again, or if they "
+                "are together one sample, set the format's option `sample: file`."
+            )
+        has_name = bool(self._files) or "column" in self.options
+        has_fields = isinstance(stored.dtype, dict) and len(stored.shape) == 1 and not has_name
+        with _reporting_damage(shard.file, "a NumPy array"):
+            pieces = _cut(list(arrays.values()), sum(file.size for file in files.values()))
+        details = {"arrays": {name: list(each) for name, each in arrays.items()}, "has_fields": has_fields}
+        schema = pa.schema(list(fields[0].type) if has_fields else fields)
+        return Scan.of(schema, pieces, details, mappable=all(each.is_mappable for each in arrays.values()))
 
     def row_offsets(self, scan: Scan) -> Mapping[str, int]:
-        stored = _Stored(*scan.details["array"])
-        return {self._column: stored.offset} if stored.is_plain else {}
+        name, own = next(iter(scan.details["arrays"].items()))  # the others lie in other files
+        return {name: _Stored(*own).offset} if _Stored(*own).is_plain else {}
 
     def read(self, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        schema, has_fields = pa.schema([scan.schema.field(name) for name in columns]), scan.details["has_fields"]
+        schema, arrays = pa.schema([scan.schema.field(name) for name in columns]), scan.details["arrays"]
+        batches: Iterator[Sequence[Array]]
+        if scan.details["has_fields"]:
+            records = _batches(shard.file, _Stored(*arrays[self._column]), piece)
+            batches = ([rows[name] for name in columns] for rows in records)
+        else:
+            files = {name: shard.companions.get(name, shard.file) for name in columns}
+            batches = zip(*(_batches(files[name], _Stored(*arrays[name]), piece) for name in columns), strict=True)
         with _reporting_damage(shard.file, "a NumPy array"):
-            for rows in _batches(shard.file, _Stored(*scan.details["array"]), piece):
-                arrays = [to_arrow(rows[field.name] if has_fields else rows, field.type) for field in schema]
-                yield pa.RecordBatch.from_arrays(arrays, schema=schema)
+            for parts in batches:
+                yield pa.RecordBatch.from_arrays(list(map(to_arrow, parts, schema.types)), schema=schema)
 
 
 class Npz(Format):
     """A zip file of arrays. Those that share a first dimension are the columns."""
 
     name = "npz"
-    option_names = ("arrays",)
+    option_names = ("arrays", "sample")
+    version = 2
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
         self._names = names_option(self.options.get("arrays"), self.name, "arrays")
+        self._is_one_row = sample_option(self.options.get("sample"), self.name) == "file"
 
     def scan(self, shard: Shard) -> Scan:
         file = shard.file
         with _reporting_damage(file, "a NumPy archive"), file.open(HEADER_BUFFER_BYTES) as stream:
-            found = {name: stored for name, stored in self._members(file, stream) if stored.shape}
+            found = dict(self._members(file, stream))
             shapes = {name: (tuple(stored.shape), stored.item_bytes) for name, stored in found.items()}
-            chosen = {name: found[name] for name in choose_columns(shapes, self._names, file.path, self.name, "arrays")}
+            names, warnings = choose_columns(shapes, self._names, file.path, "arrays")
+            chosen = {name: found[name] for name in names}
             fields = [(name, arrow_type(dtype_from_json(it.dtype), it.shape[1:])) for name, it in chosen.items()]
-            pieces = _cut(list(chosen.values()), file) if chosen else []
+            pieces = _cut(list(chosen.values()), file.size) if chosen else []
         details = {name: list(stored) for name, stored in chosen.items()}
-        return Scan.of(pa.schema(fields), pieces, details, mappable=all(it.is_mappable for it in chosen.values()))
+        mappable = all(it.is_mappable for it in chosen.values())
+        return Scan.of(pa.schema(fields), pieces, details, mappable=mappable, warnings=warnings)
 
     def row_offsets(self, scan: Scan) -> Mapping[str, int]:
         arrays = {name: _Stored(*stored) for name, stored in scan.details.items()}
@@ -158,9 +191,9 @@ class Npz(Format):
                 if name == member.filename:
                     continue
                 try:
-                    stored = _read_header(content, member.file_size)
+                    stored = _read_header(content, member.file_size, self._is_one_row)
                 except _Pickled:
-                    raise DataError(
+                    raise Ambiguous(
                         f"{name!r} in {file.path} holds pickled objects, which are never loaded. Save it as numbers or "
                         "text, or leave it out by naming the others: `format: {name: npz, arrays: [NAME, ...]}`."
                     ) from None
@@ -197,8 +230,8 @@ def _reporting_damage(file: File, kind: str) -> Iterator[None]:
         raise damaged(file, kind, str(error).rstrip(".") or "it is cut short") from None
 
 
-def _read_header(stream: IO[bytes], size: int) -> _Stored:
-    """Describes the array that fills the `size` bytes of `stream`."""
+def _read_header(stream: IO[bytes], size: int, as_one_row: bool) -> _Stored:
+    """Describes the array that fills the `size` bytes of `stream`. A first axis of length 1 moves none of its bytes."""
     start = stream.read(8)
     if len(start) < 8:
         raise ValueError("it is cut short")
@@ -216,6 +249,7 @@ def _read_header(stream: IO[bytes], size: int) -> _Stored:
             shape, fortran, dtype = np.lib.format.read_array_header_2_0(header, max_header_size=len(text))
     except Exception:  # the parser raises errors of many kinds
         raise ValueError("its header is damaged") from None
+    shape = (1, *shape) if as_one_row else shape
     if dtype.hasobject and shape:
         raise _Pickled
     offset = 8 + length_bytes + length
@@ -225,7 +259,7 @@ def _read_header(stream: IO[bytes], size: int) -> _Stored:
     return _Stored(dtype_to_json(dtype), list(map(int, shape)), fortran and len(shape) > 1, offset)
 
 
-def _cut(arrays: Sequence[_Stored], file: File) -> list[Piece]:
+def _cut(arrays: Sequence[_Stored], file_size: int) -> list[Piece]:
     rows, step = arrays[0].shape[0], 1
     for stored in arrays:
         if stored.deflated_member and stored.fortran and rows * stored.row_bytes > MAX_ROW_BYTES:
@@ -234,7 +268,7 @@ def _cut(arrays: Sequence[_Stored], file: File) -> list[Piece]:
             step = max(step, rows)
         elif stored.fortran:
             step = max(step, LANE_BYTES // stored.item_bytes)
-    return cut_rows(rows, sum(stored.row_bytes for stored in arrays), file.size, step)
+    return cut_rows(rows, sum(stored.row_bytes for stored in arrays), file_size, step)
 
 
 def _batches(file: File, stored: _Stored, piece: Piece) -> Iterator[Array]:

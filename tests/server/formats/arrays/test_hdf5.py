@@ -215,7 +215,7 @@ def test_scalars_and_side_tables_are_left_out(path, rows):
 )
 def test_an_unclear_choice_of_datasets_names_the_option(path, shapes):
     write(path, **{name: numbers(*shape) for name, shape in shapes.items()})
-    with pytest.raises(DataError, match=r"part\.h5 differ in length.*datasets: \["):
+    with pytest.raises(DataError, match=r"part\.h5 differ in length.*(datasets: \[|groups: .train)"):
         pieces_of(Hdf5(), path)
 
 

@@ -106,7 +106,7 @@ def test_a_misspelt_array_is_shown_the_names_in_the_archive(tmp_path):
 
 def test_an_archive_of_two_splits_names_the_option(tmp_path):
     np.savez(tmp_path / "a.npz", x_train=numbers(60, 4), y_train=numbers(60), x_test=numbers(9, 4), y_test=numbers(9))
-    with pytest.raises(DataError, match=r"arrays: \[x_train, y_train\]"):
+    with pytest.raises(DataError, match=r'arrays: \["x_train", "y_train"\]'):
         pieces_of(Npz(), tmp_path / "a.npz")
 
 
