@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 from riffle import CheckpointError, DataError, RecipeError
 from riffle_server.catalog.index import records
@@ -18,7 +19,9 @@ from riffle_server.catalog.runners.tasks import Progress, Runner
 from riffle_server.recipe.sizes import format_size
 from riffle_server.recipe.splits import canonical_split
 from riffle_server.recipe.values import Recipe, Source
-from riffle_server.stages.tokenizer import Tokenizer, load_tokenizers
+from riffle_server.stages.base import Loaded
+from riffle_server.stages.registry import STAGES
+from riffle_server.stages.splits import SplitsStage
 from riffle_server.storage.access import Storage
 from riffle_server.storage.cache.cache import Cache
 from riffle_server.storage.state.store import DamagedRecord, Store
@@ -82,9 +85,9 @@ class Catalog:
         sources, pinned, counter = recipe.sources, pins or {}, progress or Progress()
         with ThreadPoolExecutor(_SOURCES_AT_ONCE, "catalog") as pool:
             listings = list(pool.map(lambda source: list_shards(source, Storage(source.storage)), sources))
-            tokenizers, tokenizer_notes = load_tokenizers(recipe)
+            loaded = {stage.key: stage.load(recipe) for stage in STAGES}
             chosen = [
-                _select(source, listing, split, tokenizers) for source, listing in zip(sources, listings, strict=True)
+                _select(source, listing, split, loaded) for source, listing in zip(sources, listings, strict=True)
             ]
             selections = [selection for selection in chosen if selection]
             lacking = [source.name for source, selection in zip(sources, chosen, strict=True) if not selection]
@@ -94,12 +97,12 @@ class Catalog:
                 pool.map(lambda each: self._snapshot(recipe, each, pinned.get(each.source.key), counter), selections)
             )
         self._check_room(snapshots)
-        notes = [*recipe.notes, *tokenizer_notes, *(note for listing in listings for note in listing.notes)]
+        notes = [*recipe.notes, *(note for listing in listings for note in listing.notes)]
         notes += [note for pair in zip(sources, listings, strict=True) for note in _unused_shares(*pair)]
         notes += [note for snapshot in snapshots for note in snapshot.notes]
         if lacking:
             notes.append(f'Left out of the evaluation, for lack of a split "{split}": {", ".join(lacking)}.')
-        return Found(tuple(selection.source for selection in selections), snapshots, tuple(notes))
+        return Found(tuple(selection.source for selection in selections), snapshots, tuple(dict.fromkeys(notes)))
 
     def _snapshot(self, recipe: Recipe, selection: Selection, pin: Pin | None, progress: Progress) -> Snapshot:
         snapshot = self._pinned(recipe, selection, pin, progress) if pin else self._scan(recipe, selection, progress)
@@ -137,8 +140,9 @@ class Catalog:
     def _scan(self, recipe: Recipe, selection: Selection, progress: Progress) -> Snapshot:
         settings = recipe.pack, recipe.by, recipe.skip_damaged, selection.dealt
         files = records.digest_of_bytes(repr(selection.shards).encode("utf-8", "backslashreplace"))
-        tokenizer = selection.tokenizer and (selection.tokenizer.digest, selection.tokenizer.eos)
-        key = records.digest_of(replace(selection.source, weight=None), files, settings, tokenizer)
+        loaded = {stage: each.digest for stage, each in selection.loaded.items()}
+        stated = repr(selection.source.stages)  # warnings depend on what the recipe states, which digests leave out
+        key = records.digest_of(replace(selection.source, weight=None), files, settings, loaded, stated)
         with self._lock:
             lock = self._scanning.setdefault(key, threading.Lock())
         with lock:  # jobs that open at once wait for one scan
@@ -174,16 +178,20 @@ class Catalog:
             )
 
 
+def _shares(source: Source, listing: Listing) -> dict[str, Fraction]:
+    """The splits to which the source's training rows are dealt."""
+    splits = SplitsStage.of(source)
+    return dict(splits.shares) if splits and "train" in listing.splits else {}
+
+
 def _splits_of(source: Source, listing: Listing) -> list[str]:
-    dealt = (
-        [name for name, share in source.splits.shares if share] if source.splits and "train" in listing.splits else None
-    )
-    named = [name for name, shards in listing.splits.items() if shards and (name != "train" or dealt is None)]
-    return list(dict.fromkeys([*named, *(dealt or ())]))
+    dealt = _shares(source, listing)
+    named = [name for name, shards in listing.splits.items() if shards and not (name == "train" and dealt)]
+    return list(dict.fromkeys([*named, *dealt]))
 
 
 def _unused_shares(source: Source, listing: Listing) -> Iterator[str]:
-    for name, share in source.splits.shares if source.splits and "train" in listing.splits else ():
+    for name, share in _shares(source, listing).items():
         if name != "train" and listing.splits.get(name):
             yield (
                 f'Source "{source.name}" has files of its own for split "{name}", so the {float(share):.1%} of its '
@@ -192,15 +200,17 @@ def _unused_shares(source: Source, listing: Listing) -> Iterator[str]:
             )
 
 
-def _select(source: Source, listing: Listing, split: str, tokenizers: Mapping[str, Tokenizer]) -> Selection | None:
+def _select(
+    source: Source, listing: Listing, split: str, loaded: Mapping[str, Mapping[str, Loaded]]
+) -> Selection | None:
     names = _splits_of(source, listing)
     name = split if split in names else next((n for n in names if canonical_split(n) == canonical_split(split)), None)
     if name is None:
         return None
-    tokenizer = tokenizers.get(source.key)
+    own = {stage: by_source[source.key] for stage, by_source in loaded.items() if source.key in by_source}
     if name != "train" and listing.splits.get(name):
-        return Selection(source, listing.splits[name], None, False, tokenizer)
-    return Selection(source, listing.splits["train"], name if source.splits else None, True, tokenizer)
+        return Selection(source, listing.splits[name], None, False, own)
+    return Selection(source, listing.splits["train"], name if SplitsStage.of(source) else None, True, own)
 
 
 def _lacking_split(recipe: Recipe, split: str, lacking: list[str], listings: list[Listing]) -> str:

@@ -93,10 +93,10 @@ class InPlace:
 
     def _find_shard(self, source: int, number: int) -> _Shard | None:
         reader = self._scanned_recipe.snapshots[source].reader
-        scanned, steps = reader.shards[number].shard, reader.pieces.steps
+        scanned, pipeline = reader.shards[number].shard, reader.pieces.pipeline
         offsets, columns = scanned.format.row_offsets(scanned.scan), []
         for field in self._columns[source].schema:
-            name = steps.stored_name(field.name) if field.name in steps.schema.names else None
+            name = pipeline.stored_name(field.name) if field.name in pipeline.schema.names else None
             if name is None or name not in offsets or plain_type(scanned.scan.schema.field(name).type) != field.type:
                 return None
             columns.append((offsets[name], row_bytes(field.type)))

@@ -11,17 +11,13 @@ from riffle import RecipeError
 from riffle_server.recipe.document import MAX_BYTES, decode_text, load_text, load_values
 from riffle_server.recipe.mixing import parse_epoch, parse_schedule
 from riffle_server.recipe.node import Node
-from riffle_server.recipe.settings import RECIPE_SETTINGS
 from riffle_server.recipe.sources import LIST_KEYS, SourceParser
-from riffle_server.recipe.values import Change, Group, Pack, Recipe
+from riffle_server.recipe.values import Change, Group, Recipe
 
-_KEYS = (*LIST_KEYS, "seed", "mix", "by", "epoch", "schedule", "pack", *RECIPE_SETTINGS, "on_error", "accept_changes")
-_PACK_KEYS = ("length", "column", "method", "too_long", "shift", "eos", "pad")
+_KEYS = (*LIST_KEYS, "seed", "mix", "by", "epoch", "schedule", "on_error", "accept_changes")
 _KEYS_OF_MIX = {"temperature": "{temperature: 2}", "cap": "{temperature: 2, cap: 65_536}"}
 _CHANGES: tuple[Change, ...] = ("weights", "sources", "data")
 _UNITS: tuple[Literal["samples", "tokens"], ...] = ("samples", "tokens")
-_MAX_LENGTH = 1 << 24
-_MAX_TOKEN_ID = 2**32 - 1
 
 
 def parse_recipe(data: Mapping[str, Any], base: str, name: str) -> Recipe:
@@ -70,8 +66,8 @@ def _is_json_data(text: str) -> bool:
 
 def _recipe(node: Node, base: str, name: str) -> Recipe:
     _refuse_keys_of_mix(node)
-    fields = node.fields(_KEYS, "a recipe such as `sources: [{path: data/}]`")
     parser = SourceParser(base)
+    fields = node.fields((*_KEYS, *parser.settings.keys_of("recipe")), "a recipe such as `sources: [{path: data/}]`")
     top = parser.group(node, fields, {})
     schedule = parse_schedule(entries, top) if (entries := fields.given("schedule")) else ()
     on_error = fields.given("on_error")
@@ -82,7 +78,7 @@ def _recipe(node: Node, base: str, name: str) -> Recipe:
         by=by.choice(_UNITS) if (by := fields.given("by")) else None,
         epoch=parse_epoch(epoch) if (epoch := fields.given("epoch")) else "total",
         schedule=schedule,
-        pack=_pack(pack) if (pack := fields.given("pack")) else None,
+        pack=next(top.leaves()).stages.get("pack"),
         skip_damaged=on_error is not None and on_error.choice(("raise", "skip")) == "skip",
         accept_changes=_changes(changes) if (changes := fields.given("accept_changes")) else frozenset(),
         notes=(*parser.notes, *_idle_scales(top, scheduled_mix=any(entry.mix for entry in schedule))),
@@ -93,26 +89,6 @@ def _refuse_keys_of_mix(node: Node) -> None:
     for key, example in _KEYS_OF_MIX.items():
         if node.is_mapping and key in node.value:
             raise Node(node.value[key], node.file_name).error(f"`{key}` belongs under `mix`, as in `mix: {example}`.")
-
-
-def _pack(node: Node) -> Pack | None:
-    if node.is_off:
-        return None
-    fields = node.fields(_PACK_KEYS, "a mapping such as {length: 2048}", required=("length",))
-    options: dict[str, Any] = {}
-    if column := fields.given("column"):
-        options["column"] = column.text("the name of a column")
-    if method := fields.given("method"):
-        options["method"] = method.choice(("concat", "best_fit"))
-    if too_long := fields.given("too_long"):
-        options["too_long"] = too_long.choice(("split", "truncate", "error"))
-    if shift := fields.given("shift"):
-        options["shift"] = shift.flag()
-    if eos := fields.get("eos"):
-        options["eos"] = False if eos.is_off else eos.integer(most=_MAX_TOKEN_ID)
-    if pad := fields.given("pad"):
-        options["pad"] = pad.integer(most=_MAX_TOKEN_ID)
-    return Pack(fields["length"].integer(1, _MAX_LENGTH), **options)
 
 
 def _changes(node: Node) -> frozenset[Change]:

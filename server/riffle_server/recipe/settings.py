@@ -1,55 +1,63 @@
 """The keys that a source inherits from its groups and the recipe. The nearest one replaces the others whole."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any
+from pkgutil import resolve_name
+from typing import Any, Literal, NamedTuple
 
 from riffle import RecipeError
 from riffle_server.recipe.node import Fields, Node
-from riffle_server.recipe.paths import absolute, is_on_disk, is_url
-from riffle_server.recipe.rows import parse_columns, parse_templates, parse_where
 from riffle_server.recipe.sizes import parse_size
-from riffle_server.recipe.splits import parse_split_by, parse_splits
-from riffle_server.recipe.values import FormatChoice, Shuffle, Tokenize
-
-RECIPE_SETTINGS = ("shuffle", "splits", "split_by", "tokenize", "storage")
-SOURCE_SETTINGS = ("format", "where", "template", "columns", *RECIPE_SETTINGS)
+from riffle_server.recipe.values import FormatChoice, Shuffle
 
 _CREDENTIALS = ("key", "secret", "token", "username", "password")
 
 
-def inherit(inherited: Mapping[str, Any], fields: Fields, base: str) -> dict[str, Any]:
-    """The checked settings by key, with those among `fields` in place of the inherited ones."""
-    parsers: dict[str, Callable[[Node], Any]] = {
-        "format": _format,
-        "where": parse_where,
-        "template": parse_templates,
-        "columns": parse_columns,
-        "shuffle": _shuffle,
-        "splits": parse_splits,
-        "split_by": parse_split_by,
-        "tokenize": lambda node: _tokenize(node, base),
-        "storage": _storage,
-    }
-    settings = dict(inherited)
-    for key, node in fields.items():
-        if key in parsers and node.value is None:
-            settings.pop(key, None)
-        elif key in parsers:
-            settings[key] = parsers[key](node)
-    return settings
+class Scope(NamedTuple):
+    """What the parser of a key may use besides the key's value."""
+
+    base: str  # where relative paths start
+    inherited: Any  # the parsed value that this one replaces, or None
+    notes: list[str]  # warnings for the user
 
 
-def source_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings as fields of Source."""
-    arguments = {"templates" if key == "template" else key: value for key, value in settings.items()}
-    if (split_by := arguments.pop("split_by", None)) and arguments.get("splits"):
-        arguments["splits"] = replace(arguments["splits"], by=split_by)
-    return arguments
+Parser = Callable[[Node, Scope], Any]
+Level = Literal["source", "recipe", "any"]  # where a key may stand. Groups take the keys of sources
 
 
-def _shuffle(node: Node) -> Shuffle:
+class Settings:
+    def __init__(self, base: str, notes: list[str]) -> None:
+        # Stages plug into the parser, which knows none of them: each brings its keys, and parses their values.
+        self._stages = resolve_name("riffle_server.stages.registry:STAGES")
+        self._base, self._notes = base, notes
+        self._parsers: dict[str, Parser] = {"format": _format, "shuffle": _shuffle, "storage": _storage}
+        self._levels = {"format": "source", "shuffle": "any", "storage": "any"}
+        for stage in self._stages:
+            self._parsers |= stage.parsers()
+            self._levels |= dict.fromkeys(stage.parsers(), stage.level)
+
+    def keys_of(self, level: Level) -> list[str]:
+        return [key for key, own in self._levels.items() if own in (level, "any")]
+
+    def inherit(self, inherited: Mapping[str, Any], fields: Fields) -> dict[str, Any]:
+        """The checked settings by key, with those among `fields` in place of the inherited ones."""
+        settings = dict(inherited)
+        for key, node in fields.items():
+            if key in self._parsers and node.value is None:
+                settings.pop(key, None)
+            elif key in self._parsers:
+                settings[key] = self._parsers[key](node, Scope(self._base, inherited.get(key), self._notes))
+        return settings
+
+    def source_arguments(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings as fields of Source."""
+        stages = {each.key: options for each in self._stages if (options := each.options_in(settings)) is not None}
+        return {key: settings[key] for key in ("format", "shuffle", "storage") if key in settings} | {"stages": stages}
+
+
+def _shuffle(node: Node, scope: Scope) -> Shuffle:
     forms = "true, false, {window: 1GiB} or {window: all}"
     if not node.is_mapping:
         return Shuffle(node.flag(forms))
@@ -66,7 +74,7 @@ def _shuffle(node: Node) -> Shuffle:
     return Shuffle(window=size)
 
 
-def _format(node: Node) -> FormatChoice:
+def _format(node: Node, scope: Scope) -> FormatChoice:
     what = "a format such as jsonl, or one with options such as {name: tokens, dtype: uint16}"
     if not node.is_mapping:
         return FormatChoice(node.text(what).strip().lower())
@@ -81,22 +89,7 @@ def _format(node: Node) -> FormatChoice:
     return FormatChoice(name, options)
 
 
-def _tokenize(node: Node, base: str) -> Tokenize | None:
-    if node.is_off:
-        return None
-    fields = node.fields(
-        ("tokenizer", "column", "special_tokens"), "{tokenizer: FILE or HUB NAME, column: text}", ("tokenizer",)
-    )
-    tokenizer = fields["tokenizer"].text("a tokenizer.json file or a hub name")
-    path = absolute(tokenizer, base)
-    if tokenizer.lower().endswith(".json") or tokenizer[0] in "./~" or is_url(tokenizer) or is_on_disk(path):
-        tokenizer = path
-    column, special = fields.given("column"), fields.given("special_tokens")
-    name = column.text("the name of a column") if column else "text"
-    return Tokenize(tokenizer, name, bool(special and special.flag()), special is not None)
-
-
-def _storage(node: Node) -> dict[str, Any]:
+def _storage(node: Node, scope: Scope) -> dict[str, Any]:
     # These messages quote nothing, since a slip can put a secret in a key as well as in a value.
     if not node.is_mapping or not all(key.isidentifier() for key in node.value):
         raise node.error("expected fsspec options such as {anon: true}, with a space after each colon.")

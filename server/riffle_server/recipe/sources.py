@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -10,13 +10,13 @@ from riffle_server.recipe.blend import blend_sources
 from riffle_server.recipe.mixing import parse_mix
 from riffle_server.recipe.node import Fields, Node, normal_name
 from riffle_server.recipe.paths import absolute_paths, shown
-from riffle_server.recipe.settings import SOURCE_SETTINGS, inherit, source_arguments
+from riffle_server.recipe.settings import Settings
 from riffle_server.recipe.splits import by_split
 from riffle_server.recipe.values import Group, Mix, Source
 
 LIST_KEYS = ("sources", "datasets", "blend")
 
-_MEMBER_KEYS = ("name", "path", "weight", "target_proportion", "scale", "expect", *SOURCE_SETTINGS, *LIST_KEYS, "mix")
+_MEMBER_KEYS = ("name", "path", "weight", "target_proportion", "scale", "expect", *LIST_KEYS, "mix")
 _SOURCE = "a path, or a source such as {name: web, path: web/}"
 _PATH = "a file, folder, pattern or manifest, a list of them, or paths by split"
 
@@ -32,13 +32,15 @@ class _Member:
     weight: Fraction | None
 
 
-@dataclass(slots=True)
 class SourceParser:
     """Parses the lists of one recipe."""
 
-    base: str
-    notes: list[str] = field(default_factory=list)
-    _places: dict[str, str] = field(default_factory=dict)  # by full name
+    def __init__(self, base: str) -> None:
+        self.base = base
+        self.notes: list[str] = []
+        self.settings = Settings(base, self.notes)
+        self._member_keys = (*_MEMBER_KEYS, *self.settings.keys_of("source"))
+        self._places: dict[str, str] = {}  # by full name
 
     def group(self, node: Node, fields: Fields, inherited: Mapping[str, Any], key: str = "", name: str = "") -> Group:
         listing = fields.one_of(*LIST_KEYS)
@@ -48,7 +50,7 @@ class SourceParser:
         nodes = blend_sources(listed) if spelling == "blend" else listed.members(f"a list, each member {_SOURCE}")
         members = [self._member(member) for member in nodes]
         mix = self._mix(listed, members, fields.given("mix"))
-        settings = inherit(inherited, fields, self.base)
+        settings = self.settings.inherit(inherited, fields)
 
         built: list[Source | Group] = []
         for index, (member, own_name) in enumerate(zip(members, _shown_names(members), strict=True)):
@@ -65,7 +67,7 @@ class SourceParser:
 
     def _member(self, node: Node) -> _Member:
         if node.is_mapping:
-            fields = node.fields(_MEMBER_KEYS, _SOURCE)
+            fields = node.fields(self._member_keys, _SOURCE)
         else:
             node.text(_SOURCE)
             fields = Fields(path=node)
@@ -119,7 +121,7 @@ class SourceParser:
             expect_rows=counts["rows"].integer() if "rows" in counts else None,
             expect_tokens=counts["tokens"].integer() if "tokens" in counts else None,
             place=member.node.place,
-            **source_arguments(inherit(inherited, member.fields, self.base)),
+            **self.settings.source_arguments(self.settings.inherit(inherited, member.fields)),
         )
 
 

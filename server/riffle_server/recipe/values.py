@@ -10,7 +10,6 @@ from typing import Any, Literal
 MixRule = Literal["weights", "proportional", "equal", "round_robin", "temperature", "unimax"]
 EpochRule = Literal["total", "endless", "first_exhausted", "all_exhausted", "each_once"]
 Change = Literal["weights", "sources", "data"]
-Operator = Literal["==", "!=", "<", "<=", ">", ">=", "in", "not in"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,12 +40,6 @@ class Shuffle:
 
 
 @dataclass(frozen=True, slots=True)
-class Splits:
-    shares: tuple[tuple[str, Fraction], ...]  # in the recipe's order; they sum to 1
-    by: Literal["hash", "range"] = "hash"
-
-
-@dataclass(frozen=True, slots=True)
 class Pack:
     length: int
     column: str = "input_ids"
@@ -55,30 +48,6 @@ class Pack:
     shift: bool = False
     eos: int | Literal[False] | None = None  # None: the tokenizer's, if any. False: none, even with a tokenizer
     pad: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class Tokenize:
-    tokenizer: str  # an absolute path or URL, or a hub name
-    column: str = "text"
-    special_tokens: bool = False  # add what the tokenizer adds to plain text, such as BOS
-    states_special_tokens: bool = field(default=False, compare=False)
-
-
-@dataclass(frozen=True, slots=True)
-class Condition:
-    column: str
-    operator: Operator
-    value: Any  # a scalar or None; a tuple of them for "in" and "not in"
-
-
-@dataclass(frozen=True, slots=True)
-class Template:
-    """Makes `column` from literals[0], fields[0], literals[1], ... There is one more literal than fields."""
-
-    column: str
-    literals: tuple[str, ...]
-    fields: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,11 +66,7 @@ class Source:
     scale: Fraction = Fraction(1)
     format: FormatChoice = FormatChoice()
     shuffle: Shuffle = Shuffle()
-    splits: Splits | None = None
-    where: tuple[tuple[Condition, ...], ...] = ()  # a row stays if all conditions of any inner tuple hold
-    templates: tuple[Template, ...] = ()
-    columns: tuple[tuple[str, str], ...] | None = None  # (new name, old name)
-    tokenize: Tokenize | None = None
+    stages: Mapping[str, Any] = field(default_factory=dict)  # the options of each stage that is on, by its key
     expect_rows: int | None = None
     expect_tokens: int | None = None
     storage: Mapping[str, Any] = field(default_factory=dict, repr=False)  # may hold credentials
@@ -137,7 +102,7 @@ class Recipe:
     by: Literal["samples", "tokens"] | None = None  # None: tokens with `pack` or token files, else samples
     epoch: int | EpochRule = "total"
     schedule: tuple[ScheduleEntry, ...] = ()  # `at` rises strictly
-    pack: Pack | None = None
+    pack: Pack | None = None  # the options of that stage, which all sources share
     skip_damaged: bool = False
     accept_changes: frozenset[Change] = frozenset()
     notes: tuple[str, ...] = ()  # for the user, such as that proportions were normalised

@@ -21,6 +21,7 @@ from riffle_server.order.window import source_order
 from riffle_server.recipe.values import Recipe, Source
 from riffle_server.run.scanned_recipe import ScannedRecipe
 from riffle_server.run.versions import order_version
+from riffle_server.stages.registry import STAGES
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,9 +80,11 @@ class StreamState:
 
 def settings_digest(recipe: Recipe, source: Source) -> bytes:
     """Of what in a recipe chooses and orders a source's samples."""
-    text = source.tokenize and (source.tokenize.column, source.templates)
-    options = dict(source.format.options)
-    return bytes.fromhex(records.digest_of(source.shuffle, source.splits, source.where, options, text, recipe.pack))[:4]
+    stages = {each.key: each.settings(options, source) for each in STAGES if (options := each.of(source)) is not None}
+    splits, where, text, pack = (stages.pop(key, None) for key in ("splits", "where", "tokenize", "pack"))
+    released = source.shuffle, splits, where or (), dict(source.format.options), text, pack
+    later = [(key, settings) for key, settings in stages.items() if settings is not None]
+    return bytes.fromhex(records.digest_of(*released, *later))[:4]
 
 
 def for_members(members: Sequence[Member], weighting: Weighting) -> Weighting:

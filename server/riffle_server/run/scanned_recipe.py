@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +24,9 @@ from riffle_server.order.shares import normalised
 from riffle_server.order.timeline import Weighting
 from riffle_server.order.window import UNSHUFFLED
 from riffle_server.recipe.values import Group, Recipe, Source
-from riffle_server.stages.pack import Packer, as_companion, narrowest_type, packed_schema
+from riffle_server.stages.columns import ColumnsStage
+from riffle_server.stages.packer import Packer, as_companion, narrowest_type, packed_schema
+from riffle_server.stages.registry import STAGES
 
 
 class ScannedRecipe:
@@ -149,7 +152,7 @@ class ScannedRecipe:
         source, snapshot = next(
             pair for pair in zip(self.sources, self.snapshots, strict=True) if pair[0].name == second
         )
-        kept = source.columns or [(name, name) for name in snapshot.schema.names]
+        kept = ColumnsStage.of(source) or [(name, name) for name in snapshot.schema.names]
         renamed = [(f"{second.rpartition('/')[2]}_{new}" if new == conflict.column else new, old) for new, old in kept]
         return (
             f'{source.place}: column {conflict.column!r} is {first_type} in source "{first}", but {second_type} in '
@@ -178,11 +181,15 @@ def _as_typed(field: pa.Field) -> pa.Field:
 
 
 def _without_places(group: Group) -> Group:
-    def strip(member: Source | Group) -> Source | Group:
+    def strip(member: Source | Group) -> Any:
         if isinstance(member, Group):
             return _without_places(member)
-        tokenize = member.tokenize and replace(member.tokenize, tokenizer="")
         member = replace(member, as_released=False)  # so that an open stream rides out an upgrade of its server
-        return replace(member, name="", paths={}, storage={}, tokenize=tokenize, expect_rows=None, expect_tokens=None)
+        fields = records.plain(replace(member, name="", paths={}, storage={}, expect_rows=None, expect_tokens=None))
+        stages = fields.pop("stages")
+        # Release 1.0 had a field for each stage, under these names, and `pack` in the recipe alone.
+        names = {"template": "templates"}
+        own = (each for each in STAGES if each.key in stages and each.key != "pack")
+        return fields | {names.get(each.key, each.key): each.without_paths(stages[each.key]) for each in own}
 
     return replace(group, name="", members=tuple(map(strip, group.members)))

@@ -18,8 +18,7 @@ NEWEST_ORDER_VERSION = 2
 _VERSION_1_FIELDS = {
     "Recipe": "name top seed by epoch schedule pack skip_damaged accept_changes notes",
     "Group": "key name members mix weight scale place",
-    "Source": "key name paths weight scale format shuffle splits where templates columns tokenize expect_rows "
-    "expect_tokens storage place as_released",
+    "Source": "key name paths weight scale format shuffle stages expect_rows expect_tokens storage place as_released",
     "Mix": "rule temperature cap budget max_passes",
     "ScheduleEntry": "at weights mix place",
     "Shuffle": "enabled window",
@@ -30,11 +29,13 @@ _VERSION_1_FIELDS = {
     "Template": "column literals fields",
     "FormatChoice": "name options",
 }
+_VERSION_1_STAGES = {"splits", "where", "template", "tokenize", "columns", "pack"}
 _VERSION_1_CHOICES = {("Splits", "by"): ("hash", "range"), ("Pack", "too_long"): ("split", "truncate", "error")}
 
 
 def order_version(recipe: Recipe) -> int:
-    return ORDER_VERSION if _is_version_1(recipe) else NEWEST_ORDER_VERSION
+    is_released = all(source.stages.keys() <= _VERSION_1_STAGES for source in recipe.sources) and _is_version_1(recipe)
+    return ORDER_VERSION if is_released else NEWEST_ORDER_VERSION
 
 
 def _is_version_1(value: object) -> bool:

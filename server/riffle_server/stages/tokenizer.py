@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import json
+import pickle
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
 
@@ -14,8 +15,7 @@ import pyarrow as pa
 
 from riffle import RecipeError
 from riffle._wire.columns import dtype_of
-from riffle_server.recipe.values import Recipe
-from riffle_server.stages.tokenizer_files import INSTALL, Token, TokenizerFiles, read_tokenizer
+from riffle_server.stages.tokenizer_files import INSTALL, Token, TokenizerFiles
 
 _TEXTS_AT_ONCE_BYTES = 2 << 20  # an encoding takes about a hundred times the memory of its text
 _USUAL_EOS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]")
@@ -31,7 +31,7 @@ class Tokenizer:
     def __init__(
         self, files: TokenizerFiles, special_tokens: bool = False, packs_eos: bool = False, as_released: bool = False
     ) -> None:
-        self._arguments = files, special_tokens, packs_eos, as_released
+        self._pickled = pickle.dumps((files, special_tokens, packs_eos, as_released))
         self.name, self.files, self.notes = files.name, files, [*files.notes]
         splits_special = bool(files.config.get("split_special_tokens"))
         editable, missing = _parse(files, as_released)
@@ -57,8 +57,8 @@ class Tokenizer:
         text = files.definition + (json.dumps(changes, sort_keys=True) if any(changes) else "")
         self.digest = hashlib.sha256(text.encode()).hexdigest()
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Tokenizer, self._arguments
+    def __reduce__(self) -> tuple[Callable[[bytes], Tokenizer], tuple[bytes]]:
+        return _unpickled, (self._pickled,)
 
     def encode(self, texts: pa.Array) -> pa.Array:
         """A list of IDs for each text. A null has none."""
@@ -101,6 +101,12 @@ class Tokenizer:
         return ""
 
 
+@lru_cache(4)
+def _unpickled(arguments: bytes) -> Tokenizer:
+    """A worker is sent the tokenizer with every batch, and builds it once."""
+    return Tokenizer(*pickle.loads(arguments))
+
+
 def _parse(files: TokenizerFiles, as_released: bool) -> tuple[Any, list[Token]]:
     """The library's tokenizer, and the tokens that only the side files have."""
     try:
@@ -127,25 +133,3 @@ def _compile(editable: Any, splits_special: bool) -> tuple[Any, Callable[..., li
         return compiled, partial(compiled.encode_batch, encode_special_tokens=splits_special)
     editable.encode_special_tokens = splits_special
     return editable, editable.encode_batch_fast
-
-
-def load_tokenizers(recipe: Recipe) -> tuple[dict[str, Tokenizer], list[str]]:
-    """The tokenizer of each source that has one, by its key, and what the user should know of them."""
-    storage = {source.tokenize.tokenizer: source.storage for source in recipe.sources if source.tokenize}
-    packs_eos = recipe.pack is not None and recipe.pack.eos is not False
-
-    @cache
-    def load(name: str, special_tokens: bool, as_released: bool) -> Tokenizer:
-        return Tokenizer(read_tokenizer(name, storage[name], as_released), special_tokens, packs_eos, as_released)
-
-    tokenizers, notes = {}, []
-    for source in recipe.sources:
-        if settings := source.tokenize:
-            tokenizer = tokenizers[source.key] = load(settings.tokenizer, settings.special_tokens, source.as_released)
-            notes += tokenizer.notes
-            if tokenizer.adds and not settings.states_special_tokens:
-                notes.append(
-                    f"Tokenizer {tokenizer.name} adds {' and '.join(tokenizer.adds)} to each text, which is left out "
-                    "here. Set `special_tokens: true` in `tokenize` to add it, or `false` to end this warning."
-                )
-    return tokenizers, list(dict.fromkeys(notes))

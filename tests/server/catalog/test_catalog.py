@@ -10,6 +10,7 @@ import pytest
 from riffle import DataError, RecipeError
 from riffle_server.catalog.catalog import Catalog
 from riffle_server.recipe.parse import parse_recipe
+from riffle_server.stages.tokenize import TokenizeStage
 from riffle_server.stages.tokenizer import Tokenizer
 from riffle_server.storage.backends.local import LocalFile
 from riffle_server.storage.cache.cache import Cache
@@ -131,6 +132,7 @@ def test_a_large_parquet_file_does_not_pass_for_unchanged_by_its_footer(tmp_path
 
 @pytest.fixture
 def texts_tokenized(monkeypatch):
+    monkeypatch.setattr(TokenizeStage, "needs_worker", False)  # so that the calls can be seen
     seen, encode = [], Tokenizer.encode
     monkeypatch.setattr(Tokenizer, "encode", lambda self, texts: seen.extend(texts.to_pylist()) or encode(self, texts))
     return seen

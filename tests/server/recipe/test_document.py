@@ -53,7 +53,7 @@ def test_a_dict_may_hold_paths_tuples_and_floats():
 
 def test_anchors_and_merges_share_settings():
     first, second = parse("sources:\n- &a {name: a, path: x, columns: [t]}\n- {<<: *a, name: b}").sources
-    assert (second.name, second.paths, second.columns) == ("b", first.paths, first.columns)
+    assert (second.name, second.paths, second.stages.get("columns")) == ("b", first.paths, first.stages.get("columns"))
 
 
 def test_a_dict_that_holds_itself_is_refused():
@@ -112,14 +112,14 @@ def test_a_space_that_yaml_takes_for_text_is_named_with_its_line(lines, space, n
 
 def test_a_no_break_space_stays_inside_text_and_is_dropped_after_it():
     only = source("where: [[city, in, [Le\xa0Mans, Nice\xa0, '\xa0']]], template: {x: 'Q\xa0:\xa0{q}'}")
-    assert only.where[0][0].value == ("Le\xa0Mans", "Nice", "\xa0")
-    assert only.templates[0].literals == ("Q\xa0:\xa0", "")
+    assert only.stages.get("where")[0][0].value == ("Le\xa0Mans", "Nice", "\xa0")
+    assert only.stages.get("template")[0].literals == ("Q\xa0:\xa0", "")
 
 
 def test_curly_quotes_are_not_taken_for_part_of_a_value():
     with pytest.raises(RecipeError, match="line 1: a curly quote"):
         source("where: [[lang, '!=', “en”]]")
-    assert source("where: [[title, in, ['“Up”', say “hi”]]]").where[0][0].value == ("“Up”", "say “hi”")
+    assert source("where: [[title, in, ['“Up”', say “hi”]]]").stages.get("where")[0][0].value == ("“Up”", "say “hi”")
 
 
 def test_a_fence_copied_with_a_recipe_is_named():

@@ -7,7 +7,9 @@ import pytest
 
 from riffle import RecipeError
 from riffle_server.recipe.parse import is_recipe_text, parse_recipe_text, recipe_for_data
-from riffle_server.recipe.values import Condition, FormatChoice, Mix, Pack, Template
+from riffle_server.recipe.values import FormatChoice, Mix, Pack
+from riffle_server.stages.template import Template
+from riffle_server.stages.where import Condition
 from tests.support.recipe_text import FULL, parse
 
 
@@ -28,8 +30,8 @@ def test_every_key_reaches_its_value():
     assert (web.scale, web.expect_rows, web.expect_tokens, web.storage) == (2, 7473, 1361845, {"anon": True})
     assert web.format == FormatChoice("tokens", {"dtype": "uint16"})
     assert gap.paths == {"train": ("/base/gap-development.tsv",), "validation": ("/base/gap-validation.tsv",)}
-    assert gap.where == ((Condition("score", ">=", 3), Condition("lang", "in", ("en", "no"))),)
-    assert gap.templates == (Template("input", ("{x} ", ""), ("Pronoun-offset",)),)
+    assert gap.stages.get("where") == ((Condition("score", ">=", 3), Condition("lang", "in", ("en", "no"))),)
+    assert gap.stages.get("template") == (Template("input", ("{x} ", ""), ("Pronoun-offset",)),)
     assert (other.key, other.name, other.place) == (
         "tasks/#1",
         "tasks/other.jsonl",
@@ -173,7 +175,7 @@ def test_a_damaged_recipe_is_refused_or_valid():
         )
         for one in recipe.sources:
             assert all(path.startswith("/") or "://" in path for paths in one.paths.values() for path in paths)
-            assert one.splits is None or sum(share for _, share in one.splits.shares) == 1
+            assert one.stages.get("splits") is None or sum(share for _, share in one.stages.get("splits").shares) == 1
     assert outcomes == {"refused", "valid"}
 
 

@@ -3,7 +3,10 @@ from fractions import Fraction
 import pytest
 
 from riffle_server.recipe.parse import parse_recipe
-from riffle_server.recipe.values import Condition, Shuffle, Splits, Tokenize
+from riffle_server.recipe.values import Shuffle
+from riffle_server.stages.splits import Splits
+from riffle_server.stages.tokenize import Tokenize
+from riffle_server.stages.where import Condition
 from tests.support.recipe_text import FULL, parse, source
 
 
@@ -11,31 +14,31 @@ def test_a_source_inherits_from_the_nearest_level_that_sets_a_key():
     web, gap, _ = parse(FULL).sources
 
     assert (web.shuffle, gap.shuffle) == (Shuffle(window=2**30), Shuffle(enabled=False))
-    assert (web.columns, gap.columns) == (None, (("input", "input"),))
-    assert web.tokenize == gap.tokenize == Tokenize("gpt2")
-    assert gap.splits == Splits((("train", Fraction(49, 50)), ("validation", Fraction(1, 50))), "hash")
+    assert (web.stages.get("columns"), gap.stages.get("columns")) == (None, (("input", "input"),))
+    assert web.stages.get("tokenize") == gap.stages.get("tokenize") == Tokenize("gpt2")
+    assert gap.stages.get("splits") == Splits((("train", Fraction(49, 50)), ("validation", Fraction(1, 50))), "hash")
 
 
 @pytest.mark.parametrize("off", ["null", "false"])
 def test_a_source_turns_off_what_it_would_inherit(off):
     text = f"splits: 9,1\ntokenize: {{tokenizer: gpt2}}\nsources: [{{path: a, splits: {off}, tokenize: {off}}}]"
     (only,) = parse(text).sources
-    assert (only.splits, only.tokenize) == (None, None)
+    assert (only.stages.get("splits"), only.stages.get("tokenize")) == (None, None)
 
 
 @pytest.mark.parametrize("written", ['"969,30,1"', '"969, 30, 1"', "969/30/1", "[969, 30, 1]", "96.9% 3% 0.1%"])
 def test_megatron_splits_cut_ranges(written):
     shares = (("train", Fraction(969, 1000)), ("validation", Fraction(30, 1000)), ("test", Fraction(1, 1000)))
-    assert source(f"splits: {written}").splits == Splits(shares, "range")
+    assert source(f"splits: {written}").stages.get("splits") == Splits(shares, "range")
 
 
 def test_split_by_is_inherited_apart_from_the_shares():
     (only,) = parse("split_by: range\nsources: [{path: a, splits: {train: 1, test: 0}}]").sources
-    assert only.splits == Splits((("train", 1),), "range")
+    assert only.stages.get("splits") == Splits((("train", 1),), "range")
 
 
 def test_lists_of_conditions_are_alternatives():
-    assert source("where: [[[a, '=', 007]], [[b, not in, [1, 2.5]], [c, '!=', null]]]").where == (
+    assert source("where: [[[a, '=', 007]], [[b, not in, [1, 2.5]], [c, '!=', null]]]").stages.get("where") == (
         (Condition("a", "==", "007"),),
         (Condition("b", "not in", (1, 2.5)), Condition("c", "!=", None)),
     )
@@ -46,7 +49,7 @@ def test_a_tokenizer_is_a_path_only_if_it_looks_like_one(tmp_path):
 
     def tokenizer(name):
         recipe = parse_recipe({"sources": ["a"], "tokenize": {"tokenizer": name}}, str(tmp_path), "mix")
-        return recipe.sources[0].tokenize.tokenizer
+        return recipe.sources[0].stages.get("tokenize").tokenizer
 
     assert [tokenizer(name) for name in ("org/model", "t.json", "./t", "mine")] == [
         "org/model",

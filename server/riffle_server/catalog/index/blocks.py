@@ -59,7 +59,7 @@ def _facts(shard: ShardParts, parts: Ints) -> tuple[Ints, Ints, Ints]:
     piece_rows = scan.each_piece("rows")[pieces]
     read_sizes = np.maximum(scan.each_piece("size")[pieces], piece_rows * constants.MIN_ROW_BYTES)
     sizes = np.where(rows == piece_rows, read_sizes, read_sizes // piece_rows * rows)
-    if shard.reader.steps.tokenizer:
+    if shard.reader.pipeline.tokenized:
         sizes = read_sizes = sizes + parts[:, 3] * constants.TOKEN_BYTES
     return sizes, read_sizes, scan.each_piece("unfinished")[pieces]
 

@@ -14,7 +14,6 @@ import pyarrow as pa
 from riffle_server.catalog.index.shards import ScannedShard
 from riffle_server.formats.casting import tensor_shape
 from riffle_server.recipe.values import Source
-from riffle_server.stages.rows import columns_used
 
 _ARRAY_FORMATS = ("hdf5", "npy", "npz")  # in tables and JSON, columns ordinarily come and go
 _MOST_WARNINGS = 20  # of a source's scans, which may each say something else
@@ -22,12 +21,13 @@ _MOST_WARNINGS = 20  # of a source's scans, which may each say something else
 Shape = tuple[int, ...]
 
 
-def disagreements(source: Source, scanned: Sequence[ScannedShard]) -> Iterator[str]:
+def disagreements(source: Source, scanned: Sequence[ScannedShard], used: set[str]) -> Iterator[str]:
+    """`used` holds the stored columns that the source reads."""
     shards = [shard for shard in scanned if shard.rows]
     of_arrays = all(shard.listed.format.name in _ARRAY_FORMATS for shard in shards)
-    yield from islice(_scan_warnings(source, scanned), _MOST_WARNINGS)
+    yield from islice(_scan_warnings(source, scanned, used), _MOST_WARNINGS)
     for column, by_shape in _holders(shards).items():
-        if not _may_use(source, column):
+        if not _may_use(source, column, used):
             continue
         start = f'Source "{source.name}": column `{column}`'
         holders = [name for names in by_shape.values() for name in names]
@@ -40,19 +40,18 @@ def disagreements(source: Source, scanned: Sequence[ScannedShard]) -> Iterator[s
             yield f"{start} has rows of shape {fixed[0]}, but {fixed[1]}, so batches hold it as lists of any length."
 
 
-def _scan_warnings(source: Source, shards: Sequence[ScannedShard]) -> Iterator[str]:
+def _scan_warnings(source: Source, shards: Sequence[ScannedShard], used: set[str]) -> Iterator[str]:
     names: dict[str, list[str]] = defaultdict(list)
     for shard in shards:
         for text, column in shard.scan.warnings:
-            if not column or _may_use(source, column):
+            if not column or _may_use(source, column, used):
                 names[text].append(shard.listed.name)
     for text, (first, *others) in names.items():
         yield f'Source "{source.name}", {first}{f" and {len(others):,} more" if others else ""}: {text}'
 
 
-def _may_use(source: Source, column: str) -> bool:
-    used = columns_used(source)
-    return used is None or any(name == column or name.startswith(f"{column}.") for name in used)
+def _may_use(source: Source, column: str, used: set[str]) -> bool:
+    return "columns" not in source.stages or any(name == column or name.startswith(f"{column}.") for name in used)
 
 
 def _holders(shards: Sequence[ScannedShard]) -> dict[str, dict[Shape, list[str]]]:

@@ -1,4 +1,4 @@
-"""Measures what each piece of a shard gives once the split, `where` and `tokenize` have had their say.
+"""Measures what each piece of a shard gives once the stages have run.
 
 What a piece gives is a part. A piece that is tokenized may give several, which are kept in the cache: a large
 compressed shard then shuffles as finely as any other.
@@ -19,14 +19,14 @@ import pyarrow as pa
 from riffle import DataError
 from riffle._wire.columns import dtype_of
 from riffle_server.catalog.index import records
-from riffle_server.catalog.index.pieces import PieceReader, Rows
+from riffle_server.catalog.index.pieces import PieceReader
 from riffle_server.catalog.index.shards import ScannedShard, is_damage
 from riffle_server.formats.base import TokenFormat
 from riffle_server.order.constants import PIECE_TOKENS
 from riffle_server.order.keys import Ints
-from riffle_server.stages.pack import is_number_list, list_lengths
-from riffle_server.stages.rows import TOKENS
-from riffle_server.stages.splits import ShardSplit
+from riffle_server.stages.packer import list_lengths
+from riffle_server.stages.pipeline import Pipeline
+from riffle_server.stages.rows import TOKENS, ShardInfo
 from riffle_server.storage.access import remote_protocol
 from riffle_server.storage.cache.cache import Cache
 
@@ -58,14 +58,13 @@ class ShardParts:
 
     reader: PieceReader
     shard: ScannedShard
-    split: ShardSplit | None
+    info: ShardInfo
     tokens: str | None  # the column whose tokens are counted, if any are
-    packed: bool
     skip_damaged: bool = False
 
     @property
     def is_local(self) -> bool:
-        return remote_protocol(self.shard.listed.file.path) is None or self.reader.steps.tokenizer is not None
+        return remote_protocol(self.shard.listed.file.path) is None or bool(self._pipeline.tokenized)
 
     def cached(self, cache: Cache) -> Measure | None:
         if self.is_left_out:
@@ -89,9 +88,12 @@ class ShardParts:
         cache.put("parts", self.key, _encode_measure(measure))
         return measure
 
-    def read(self, cache: Cache, part: Part, columns: tuple[str, ...], mapped: bool = False) -> Iterator[Rows]:
-        if not self.reader.steps.tokenizer:
-            yield from self.reader.read(self.shard, part.piece, self.split, columns, mapped)
+    def read(
+        self, cache: Cache, part: Part, columns: tuple[str, ...], mapped: bool = False
+    ) -> Iterator[tuple[Ints, list[pa.Array]]]:
+        """The numbers of the part's rows in the shard, and their columns."""
+        if not self._pipeline.tokenized:
+            yield from self._read_piece(part.piece, columns, mapped)
             return
         record = cache.get("tokens", self._part_key(part.piece, part.number)) or self._tokenize_again(cache, part)
         for batch in pa.ipc.open_stream(record):
@@ -101,50 +103,49 @@ class ShardParts:
         """The numbers of the part's rows in the shard, and their lengths in tokens."""
         assert self.tokens is not None
         if self._is_indexed():
-            return self.reader.indexed_lengths(self.shard, part.piece, self.split)
+            return self.reader.indexed_lengths(self.shard, self.info, part.piece)
         found = [(numbers, list_lengths(arrays[0])) for numbers, arrays in self.read(cache, part, (self.tokens,))]
         return np.concatenate([numbers for numbers, _ in found]), np.concatenate([lengths for _, lengths in found])
 
     @cached_property
     def key(self) -> str:
         """Columns that are not read have no part in it, so a new shard that adds one has nothing tokenized again."""
-        shard = self.shard.cache_key, dict(self.shard.listed.partition), self.split
-        return records.cache_key(shard, self.reader.digest(self._columns))
+        kept = [stage.shard_digest(self.info) for stage in self._pipeline.filters]
+        return records.cache_key(self.shard.cache_key, self.info.folders, kept, self.reader.digest(self._columns))
 
     @cached_property
     def is_left_out(self) -> bool:
         """Whether it gives no rows, for a reason that takes no reading."""
-        if not self.shard.rows or (self.split and self.split.verdict(0, self.shard.rows) is False):
-            return True
-        return bool(self.shard.listed.partition) and self.reader.rules_out(self.shard)
+        return not self.shard.rows or self._pipeline.verdict(self.info, 0, self.shard.rows) is False
 
     @property
-    def is_whole(self) -> bool:
-        """Whether rows are kept in runs, so that a read filters next to nothing."""
-        return not self.reader.source.where and (self.split is None or self.split.hash_key is None)
+    def _pipeline(self) -> Pipeline:
+        return self.reader.pipeline
 
     @cached_property
     def _columns(self) -> tuple[str, ...]:
         """What a measure reads: the tokens first."""
-        schema = self.reader.steps.schema
         if self.tokens is None:
             return ()
-        if self.reader.steps.tokenizer:
-            others = [] if self.packed else schema.names
-        else:
-            others = [each.name for each in schema if self.packed and is_number_list(each.type)]
+        if self._pipeline.packing:
+            return (self.tokens, *self._pipeline.packing.number_lists)
+        others = self._pipeline.schema.names if self._pipeline.tokenized else []
         return (self.tokens, *(name for name in others if name != self.tokens))
 
+    def _read_piece(
+        self, piece: int, columns: tuple[str, ...], mapped: bool = False
+    ) -> Iterator[tuple[Ints, list[pa.Array]]]:
+        for rows in self.reader.read(self.shard, self.info, piece, columns, mapped):
+            yield rows.numbers, [rows.columns[name] for name in columns]
+
     def _is_indexed(self) -> bool:
-        source = self.reader.source
-        renamed = dict(source.columns or ()).get(self.tokens or "", self.tokens)
-        plain = not source.where and not self.reader.steps.tokenizer
-        return plain and renamed == TOKENS and isinstance(self.shard.format, TokenFormat)
+        """Whether the index of a token file gives the lengths, since no filter reads a column."""
+        is_stored = self.tokens is not None and self._pipeline.stored_name(self.tokens) == TOKENS
+        return is_stored and isinstance(self.shard.format, TokenFormat) and not self._pipeline.inputs(())
 
     def _is_known(self) -> bool:
         """Whether the scan already tells all."""
-        whole = self.split is None or self.split.verdict(0, self.shard.rows) is True
-        return whole and (self._is_indexed() if self.tokens else not self.reader.source.where)
+        return self._pipeline.verdict(self.info, 0, self.shard.rows) is True and (not self.tokens or self._is_indexed())
 
     def _from_scan(self) -> Measure:
         scan = self.shard.scan
@@ -158,17 +159,17 @@ class ShardParts:
 
     def _measure_piece(self, cache: Cache, index: int) -> Measure:
         piece, first = self.shard.scan.piece(index), int(self.shard.first_rows[index])
-        verdict = True if self.split is None else self.split.verdict(first, piece.rows)
+        verdict = self._pipeline.verdict(self.info, first, piece.rows)
         if verdict is False:
             return Measure(_table([]))
-        if self.reader.steps.tokenizer:
+        if self._pipeline.tokenized:
             return self._measure_tokenized(cache, index)
         if self._is_indexed():
-            lengths = None if verdict else self.reader.indexed_lengths(self.shard, index, self.split)[1]
+            lengths = None if verdict else self.reader.indexed_lengths(self.shard, self.info, index)[1]
             rows, tokens = (piece.rows, piece.tokens) if lengths is None else (len(lengths), int(lengths.sum()))
             return Measure(_table([Part(index, 0, rows, tokens)]), *self._bounds_of_type())
         measure, rows, tokens = Measure(_table([])), 0, 0
-        for numbers, arrays in self.reader.read(self.shard, index, self.split, self._columns):
+        for numbers, arrays in self._read_piece(index, self._columns):
             rows += len(numbers)
             tokens += self._examine(arrays, measure) if arrays else 0
         measure.parts = _table([Part(index, 0, rows, tokens)])
@@ -198,8 +199,7 @@ class ShardParts:
         key = self._part_key(piece, -1)
         if (measure := _decode_measure(cache.get("parts", key))) is None:
             sizes = [(part, len(record)) for part, record in self._tokenize(cache, piece)]
-            assert self.reader.steps.tokenizer
-            high = int(np.iinfo(dtype_of(self.reader.steps.tokenizer.type.value_type)).max)
+            high = int(np.iinfo(dtype_of(self._pipeline.schema.field(self.tokens).type.value_type)).max)
             measure = Measure(_table([part for part, _ in sizes]), 0, high, set(), sum(size for _, size in sizes))
             cache.put("parts", key, _encode_measure(measure))
         return measure
@@ -232,7 +232,7 @@ class ShardParts:
             cache.put("tokens", self._part_key(piece, number), record)
             return Part(piece, number, sum(map(len, waiting)), tokens), record
 
-        for numbers, arrays in self.reader.read(self.shard, piece, self.split, self._columns):
+        for numbers, arrays in self._read_piece(piece, self._columns):
             batch = pa.RecordBatch.from_arrays([pa.array(numbers), *arrays], ["", *self._columns])
             while len(batch):
                 ends = tokens + np.cumsum(list_lengths(batch.column(1)))

@@ -1,15 +1,15 @@
-"""Reads a piece of a shard as its source sees it: in the source's schema, and with only the rows of the split."""
+"""Reads a piece of a shard as its source sees it: in the source's schema, and through its stages."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
 
-from riffle import DataError, RecipeError, RiffleError
+from riffle import DataError, RiffleError
 from riffle_server.catalog.index import records
 from riffle_server.catalog.index.shards import ScannedShard, checked_again, open_shard, unreadable
 from riffle_server.catalog.listing.listing import ListedShard
@@ -17,92 +17,89 @@ from riffle_server.formats.base import Scan, Shard, TokenFormat
 from riffle_server.formats.schema import TypeConflict, conform, is_written_as_text, join_schemas
 from riffle_server.order.keys import Ints
 from riffle_server.recipe.values import Source
-from riffle_server.stages.rows import RowSteps, columns_used
-from riffle_server.stages.splits import ShardSplit
-from riffle_server.stages.tokenizer import Tokenizer
+from riffle_server.stages.pipeline import Pipeline
+from riffle_server.stages.rows import Rows, ShardInfo
 from riffle_server.storage.access import Storage
 from riffle_server.storage.files import FileChanged
 from riffle_server.storage.secrets import redact_path
 
-Rows = tuple[Ints, list[pa.Array]]  # the rows' numbers in their shard, and their columns
 
+def stored_schema(shards: Sequence[ScannedShard]) -> tuple[pa.Schema, dict[str, TypeConflict]]:
+    """The union of the shards' columns, and then those of hive folders.
 
-def stored_schema(source: Source, shards: Sequence[ScannedShard]) -> pa.Schema:
-    """The union of the shards' columns, and then those of hive folders."""
-    used = columns_used(source)
+    A column that has no common type is of nulls here, since its conflict matters only if the column is read.
+    """
     named = [(redact_path(shard.listed.file.path), shard.scan.schema) for shard in shards if shard.rows]
+    conflicts = {}
     try:
-        schema = join_schemas(named)
+        schema = list(join_schemas(named))
     except TypeConflict:
-        # It does not matter in a column that the source leaves out.
-        schema = join_schemas(
-            (name, pa.schema(f for f in own if used is None or f.name in used)) for name, own in named
-        )
+        schema, by_column = [], defaultdict(list)
+        for name, own in {id(own): (name, own) for name, own in named}.values():  # equal schemas are mostly one object
+            for field in own:
+                by_column[field.name].append((name, pa.schema([field])))
+        for column, sides in by_column.items():
+            try:
+                schema += join_schemas(sides)
+            except TypeConflict as conflict:
+                schema.append(pa.field(column, pa.null()))
+                conflicts[column] = conflict
     folders: dict[str, pa.DataType] = {}
     for shard in shards:
         for name, value in shard.listed.partition.items():
             if value is not None or name not in folders:
                 folders[name] = pa.int32() if isinstance(value, int) else pa.string()
-    return pa.schema([*schema, *(pa.field(name, kind) for name, kind in folders.items() if name not in schema.names)])
+    names = {field.name for field in schema}
+    return pa.schema([*schema, *(pair for pair in folders.items() if pair[0] not in names)]), conflicts
 
 
 class PieceReader:
     """Threads may share it. It can be pickled."""
 
-    def __init__(self, source: Source, stored: pa.Schema, tokenizer: Tokenizer | None) -> None:
-        self.source, self.stored = source, stored
-        self.steps = RowSteps(source, stored, tokenizer)
+    def __init__(self, source: Source, pipeline: Pipeline) -> None:
+        self.source, self.pipeline = source, pipeline
         self._storages = Storage(source.storage), Storage(source.storage, mapped=True)
         self._touched: dict[str, ListedShard] = {}  # shards whose times changed while their content did not
         self._digests: dict[tuple[str, ...], str] = {}
-        self._inputs = lru_cache(8)(self.steps.inputs)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return PieceReader, (self.source, self.stored, self.steps.tokenizer)
+        return PieceReader, (self.source, self.pipeline)
 
     def read(
-        self, shard: ScannedShard, piece: int, split: ShardSplit | None, columns: tuple[str, ...], mapped: bool = False
+        self, shard: ScannedShard, info: ShardInfo, piece: int, columns: tuple[str, ...], mapped: bool = False
     ) -> Iterator[Rows]:
-        inputs = self._inputs(columns)
+        inputs = self.pipeline.inputs(columns)
         first = int(shard.first_rows[piece])
         for batch in self._stored_batches(shard, piece, inputs, mapped):
             numbers = np.arange(first, first + len(batch), dtype=np.int64)
             first += len(batch)
-            if inputs:
-                batch = self._in_schema(shard, batch, inputs)
-            if split is not None and not split.verdict(int(numbers[0]), len(numbers)):
-                kept = split.keeps(numbers)
-                numbers, batch = numbers[kept], batch.filter(kept)
-            if (passes := self.steps.keep(batch)) is not None:
-                numbers, batch = numbers[passes.to_numpy(zero_copy_only=False)], batch.filter(passes)
-            if len(numbers):
-                yield numbers, self.steps.apply(batch, columns)
-
-    def rules_out(self, shard: ScannedShard) -> bool:
-        """Whether the shard's hive folders alone show that `where` keeps none of its rows."""
-        names = shard.listed.partition.keys() - set(shard.scan.schema.names)
-        folders = pa.schema(field for field in self._inputs(()) if field.name in names)
-        return bool(folders) and self.steps.rules_out(self._in_schema(shard, _no_columns(1), folders))
+            for name in info.folders.keys() & inputs.names if info.folders else ():
+                batch = batch.append_column(name, pa.repeat(pa.scalar(info.folders[name]), len(batch)))
+            try:
+                stored = dict(zip(inputs.names, conform(batch, inputs).columns, strict=True))
+                rows = self.pipeline.run(Rows(info, numbers, stored), columns)
+            except DataError as error:
+                error.args = (f"{self.open(shard).file.path}: {error}",)
+                raise
+            if len(rows.numbers):
+                yield rows
 
     def digest(self, columns: tuple[str, ...]) -> str:
-        """Of all that decides what `read` gives for `columns`, the shard and the split aside."""
         if columns not in self._digests:
-            types = [(field.name, str(field.type)) for field in self._inputs(columns)]
-            tokenizer = self.steps.tokenizer and self.steps.tokenizer.digest
-            self._digests[columns] = records.digest_of(self.steps.making_of(columns), types, tokenizer)
+            self._digests[columns] = records.digest_of(self.pipeline.digest(columns))
         return self._digests[columns]
 
-    def indexed_lengths(self, shard: ScannedShard, piece: int, split: ShardSplit | None) -> tuple[Ints, Ints]:
-        """The numbers and lengths of the split's documents in a piece of a token file, from its index."""
+    def indexed_lengths(self, shard: ScannedShard, info: ShardInfo, piece: int) -> tuple[Ints, Ints]:
+        """The numbers and lengths of the kept documents in a piece of a token file, from its index."""
         assert isinstance(shard.format, TokenFormat)
         try:
             lengths = shard.format.lengths(self.open(shard), shard.scan, shard.scan.piece(piece))
         except FileChanged:
             self._touched[shard.listed.name] = checked_again(shard, self.source.storage)
             lengths = shard.format.lengths(self.open(shard), shard.scan, shard.scan.piece(piece))
-        numbers = shard.first_rows[piece] + np.arange(len(lengths), dtype=np.int64)
-        kept = slice(None) if split is None else split.keeps(numbers)
-        return numbers[kept], lengths[kept]
+        first = shard.first_rows[piece]
+        numbers = self.pipeline.run(Rows(info, first + np.arange(len(lengths), dtype=np.int64), {}), ()).numbers
+        return numbers, lengths[numbers - first]
 
     def open(self, shard: ScannedShard, mapped: bool = False) -> Shard:
         return open_shard(self._touched.get(shard.listed.name, shard.listed), self._storages[mapped])
@@ -123,7 +120,7 @@ class PieceReader:
         present = set(scan.schema.names)
         columns = [name for name in inputs.names if name in present]
         if not columns:
-            yield _no_columns(piece.rows)
+            yield pa.RecordBatch.from_arrays([pa.nulls(piece.rows)], [""]).select([])
             return
         given = 0
         for attempt in range(3):
@@ -153,34 +150,6 @@ class PieceReader:
         """Asks for text where this shard's cells look like numbers, but those of another shard do not."""
         if not any(map(is_written_as_text, scan.schema)):
             return scan
-        joined = {field.name: field for field in self.stored if field.type in (pa.string(), pa.large_string())}
+        joined = {field.name: field for field in self.pipeline.stored if field.type in (pa.string(), pa.large_string())}
         fields = (joined.get(field.name, field) if is_written_as_text(field) else field for field in scan.schema)
         return replace(scan, schema=pa.schema(fields))
-
-    def _in_schema(self, shard: ScannedShard, batch: pa.RecordBatch, inputs: pa.Schema) -> pa.RecordBatch:
-        for name, value in shard.listed.partition.items():
-            if name in inputs.names and name not in shard.scan.schema.names:
-                batch = batch.append_column(name, pa.repeat(pa.scalar(value), len(batch)))
-        try:
-            return conform(batch, inputs)
-        except DataError as error:
-            raise DataError(f"{self.open(shard).file.path}: {error}") from None
-
-
-def _no_columns(rows: int) -> pa.RecordBatch:
-    return pa.RecordBatch.from_arrays([pa.nulls(rows)], [""]).select([])
-
-
-def token_column(reader: PieceReader, wanted: str, why: str) -> str:
-    """The column that holds a source's tokens."""
-    schema, source = reader.steps.schema, reader.source
-    name = reader.steps.tokenized_column or wanted
-    kind = schema.field(name).type if name in schema.names else None
-    if kind is None or not hasattr(kind, "value_type") or not pa.types.is_integer(kind.value_type):
-        found = f"has no column {name!r}" if kind is None else f"holds {kind} in column {name!r}"
-        raise RecipeError(
-            f'{source.place}: {why} needs lists of token IDs, but source "{source.name}" {found}. Add `tokenize`, '
-            "or name the right column with `pack: {column: ...}` or `columns`. "
-            f"It has: {', '.join(schema.names[:40])}."
-        )
-    return name

@@ -17,14 +17,14 @@ def cache_key(*facts: Any) -> str:
 
 def digest_of(*facts: Any) -> str:
     """The same in every release. Frozen values count by their fields, and others that JSON lacks by their text."""
-    return digest_of_bytes(json.dumps([_DIGEST_VERSION, ORDER_VERSION, facts], sort_keys=True, default=_plain).encode())
+    return digest_of_bytes(json.dumps([_DIGEST_VERSION, ORDER_VERSION, facts], sort_keys=True, default=plain).encode())
 
 
 def digest_of_bytes(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if not is_dataclass(value):
         return str(value)
     # Checkpoints hold these digests. Leaving out defaults lets a later release add a setting without changing them.

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from riffle import DataError, RecipeError
+from riffle import DataError
 from riffle_server.catalog.index import records
 from riffle_server.catalog.index.blocks import join_parts
 from riffle_server.catalog.index.parts import Measure, ShardParts
-from riffle_server.catalog.index.pieces import PieceReader, stored_schema, token_column
+from riffle_server.catalog.index.pieces import PieceReader, stored_schema
 from riffle_server.catalog.index.shards import ScannedShard, ScanTask
 from riffle_server.catalog.index.snapshot import BlockReader, Snapshot
 from riffle_server.catalog.listing.listing import ListedShard
@@ -19,14 +19,13 @@ from riffle_server.catalog.runners.tasks import Progress, Runner, ThreadRunner
 from riffle_server.formats.base import TokenFormat
 from riffle_server.order.keys import Ints
 from riffle_server.recipe.values import Pack, Recipe, Source
-from riffle_server.stages.pack import is_number_list
+from riffle_server.stages.base import Context, Loaded
+from riffle_server.stages.pack import token_column
 from riffle_server.stages.pack_layout import lay_out, sequences_in, width
-from riffle_server.stages.rows import TOKENS
-from riffle_server.stages.splits import deal
-from riffle_server.stages.tokenizer import Tokenizer
+from riffle_server.stages.pipeline import Pipeline
+from riffle_server.stages.rows import TOKENS, ShardInfo
 from riffle_server.storage.cache.cache import Cache
 
-_MADE_BY_PACKING = (TOKENS, "position_ids", "segment_ids")
 _BLOCKS_IN_TASK = 64
 
 
@@ -36,9 +35,9 @@ class Selection:
 
     source: Source
     shards: tuple[ListedShard, ...]
-    dealt: str | None  # the split's name in `source.splits`, if it is only a part of these files
+    dealt: str | None  # the split's name in `splits`, if it is only a part of these files
     is_train_files: bool
-    tokenizer: Tokenizer | None
+    loaded: Mapping[str, Loaded]  # by the key of each stage that reads files of its own
 
 
 class Scanner:
@@ -53,23 +52,26 @@ class Scanner:
         scans = [ScanTask(listed, source.storage, for_packing, recipe.skip_damaged) for listed in selection.shards]
         scanned = self._runner.run(scans, self.cache, f"scanning {source.name}", progress)
         _check_has_rows(source, scanned)
-        pieces = PieceReader(source, stored_schema(source, scanned), selection.tokenizer)
+        (stored, conflicts), infos = stored_schema(scanned), _shard_infos(scanned)
+        pipeline = Pipeline.build(source, Context(stored, (), infos, selection.loaded, selection.dealt))
+        for name in pipeline.inputs(tuple(pipeline.schema.names)).names:
+            if name in conflicts:
+                raise conflicts[name]
+        pieces = PieceReader(source, pipeline)
         tokens = _counted_column(recipe, pieces, scanned)
-        shards = [ShardParts(pieces, shard, None, tokens, pack is not None, recipe.skip_damaged) for shard in scanned]
-        if source.splits and selection.dealt:
-            splits = deal(source.splits, selection.dealt, [(shard.listed.name, shard.rows) for shard in scanned])
-            shards = [replace(shard, split=split) for shard, split in zip(shards, splits, strict=True)]
-        if tokens and (pack or pieces.steps.tokenizer):
+        shards = [ShardParts(pieces, *each, tokens, recipe.skip_damaged) for each in zip(scanned, infos, strict=True)]
+        if tokens and (pack or pipeline.tokenized):
             _check_has_column(shards, tokens)
         measures = self._measure(shards, progress)
 
-        reader = BlockReader(pieces, shards, join_parts(shards, measures, pack), self.cache, _eos(recipe, pieces))
+        reader = BlockReader(pieces, shards, join_parts(shards, measures, pack), self.cache)
         samples, real_tokens = reader.blocks.rows, reader.blocks.tokens
         if pack:
             samples, real_tokens = self._count_sequences(reader, pack, progress)
         numbers = np.flatnonzero(samples)
         bounds = min(each.low for each in measures), max(each.high for each in measures)
-        companions = _companions(pieces, shards, measures) if pack else ()
+        unequal = {name: reader.path(at) for at, each in reversed([*enumerate(measures)]) for name in each.unequal}
+        companions = pipeline.packing.companions(unequal) if pipeline.packing else ()
         stored_bytes = sum(each.stored_bytes for each in measures)
         causes = (shard.damage or measure.damage for shard, measure in zip(scanned, measures, strict=True))
         damage = tuple(filter(None, causes))
@@ -78,13 +80,13 @@ class Scanner:
         )
 
     def check_expected(self, snapshot: Snapshot, progress: Progress) -> None:
-        """`expect` is about the files: it counts before `splits` and `where`."""
+        """`expect` is about the files: it counts before any stage drops rows."""
         shards, pieces = snapshot.reader.shards, snapshot.reader.pieces
         source = pieces.source
         found = {"rows": sum(each.shard.rows for each in shards), "tokens": snapshot.tokens or 0}
-        if source.expect_tokens is not None and (source.where or shards[0].split):
-            unfiltered = PieceReader(replace(source, where=()), pieces.stored, pieces.steps.tokenizer)
-            measures = self._measure([replace(each, reader=unfiltered, split=None) for each in shards], progress)
+        if source.expect_tokens is not None and pieces.pipeline.filters:
+            unfiltered = PieceReader(source, pieces.pipeline.unfiltered)
+            measures = self._measure([replace(each, reader=unfiltered) for each in shards], progress)
             found["tokens"] = sum(int(each.parts[:, 3].sum()) for each in measures)
         for unit, expected in (("rows", source.expect_rows), ("tokens", source.expect_tokens)):
             if expected is not None and found[unit] != expected:
@@ -95,7 +97,7 @@ class Scanner:
 
     def _measure(self, shards: Sequence[ShardParts], progress: Progress) -> list[Measure]:
         pieces = shards[0].reader
-        activity = f"{'tokenizing' if pieces.steps.tokenizer else 'counting'} {pieces.source.name}"
+        activity = f"{'tokenizing' if pieces.pipeline.tokenized else 'counting'} {pieces.source.name}"
         return self._runner.run(shards, self.cache, activity, progress)
 
     def _count_sequences(self, reader: BlockReader, pack: Pack, progress: Progress) -> tuple[Ints, Ints]:
@@ -147,6 +149,15 @@ class _CountTask:
         return len(lay_out(self.pack, lengths, None).counts), int(lengths.sum())
 
 
+def _shard_infos(scanned: Sequence[ScannedShard]) -> list[ShardInfo]:
+    infos, before = [], 0
+    for number, shard in enumerate(scanned):
+        folders = {name: value for name, value in shard.listed.partition.items() if name not in shard.scan.schema.names}
+        infos.append(ShardInfo(shard.listed.name, number, shard.rows, before, folders))
+        before += shard.rows
+    return infos
+
+
 def _check_has_rows(source: Source, scanned: Sequence[ScannedShard]) -> None:
     if not any(shard.rows for shard in scanned):
         first = scanned[0]
@@ -161,7 +172,7 @@ def _check_has_rows(source: Source, scanned: Sequence[ScannedShard]) -> None:
 def _check_has_column(shards: Sequence[ShardParts], tokens: str) -> None:
     """A shard that calls the column something else would give no tokens, and nothing would show it."""
     pieces = shards[0].reader
-    wanted = pieces.steps.made_from(tokens)
+    wanted = pieces.pipeline.unfiltered.inputs((tokens,)).names
     for each in shards:
         names = each.shard.scan.schema.names
         if wanted and not each.is_left_out and {*names, *each.shard.listed.partition}.isdisjoint(wanted):
@@ -173,38 +184,14 @@ def _check_has_column(shards: Sequence[ShardParts], tokens: str) -> None:
 
 def _counted_column(recipe: Recipe, pieces: PieceReader, scanned: Sequence[ScannedShard]) -> str | None:
     """The column of tokens, where anything needs them counted or they cost nothing to count."""
-    if recipe.pack:
-        return token_column(pieces, recipe.pack.column, "`pack`")
-    if recipe.by == "tokens" or pieces.source.expect_tokens is not None:
-        return token_column(pieces, TOKENS, "`by: tokens`" if recipe.by == "tokens" else "`expect: {tokens: ...}`")
+    source, pipeline = pieces.source, pieces.pipeline
+    if pipeline.packing:
+        return pipeline.packing.tokens
+    if pipeline.tokenized:
+        return pipeline.tokenized[0]
+    if recipe.by == "tokens" or source.expect_tokens is not None:
+        why = "`by: tokens`" if recipe.by == "tokens" else "`expect: {tokens: ...}`"
+        return token_column(source, pipeline.schema, TOKENS, why)
     if all(isinstance(shard.format, TokenFormat) for shard in scanned):
-        return next((new for new, old in pieces.source.columns or [(TOKENS, TOKENS)] if old == TOKENS), None)
-    return pieces.steps.tokenized_column
-
-
-def _eos(recipe: Recipe, pieces: PieceReader) -> int | None:
-    if recipe.pack is None or recipe.pack.eos is False:
-        return None
-    tokenizer = pieces.steps.tokenizer
-    if recipe.pack.eos is not None or tokenizer is None:
-        return recipe.pack.eos
-    if tokenizer.eos is None:
-        raise RecipeError(
-            f"tokenizer {tokenizer.name} names no end-of-document token. Give its ID as `pack: {{eos: ID}}`, "
-            "or set `eos: false` to append none."
-        )
-    return tokenizer.eos
-
-
-def _companions(pieces: PieceReader, shards: Sequence[ShardParts], measures: Sequence[Measure]) -> tuple[str, ...]:
-    if pieces.steps.tokenizer:
-        return ()
-    for shard, measure in zip(shards, measures, strict=True):
-        for name in sorted(measure.unequal & {"labels", "loss_mask"}):
-            raise DataError(
-                f"{pieces.open(shard.shard).file.path} has rows whose {name!r} has nulls or is not as long as "
-                f"{shard.tokens!r}, so the two cannot be packed together. "
-                "Mend the file, or leave it out with `columns`."
-            )
-    left_out = {shards[0].tokens, *_MADE_BY_PACKING}.union(*(measure.unequal for measure in measures))
-    return tuple(each.name for each in pieces.steps.schema if is_number_list(each.type) and each.name not in left_out)
+        return next((name for name in pipeline.schema.names if pipeline.stored_name(name) == TOKENS), None)
+    return None

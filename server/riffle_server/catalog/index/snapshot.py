@@ -44,7 +44,12 @@ class BlockReader:
     shards: Sequence[ShardParts]
     blocks: Blocks
     cache: Cache
-    eos: int | None  # what packing appends to each document
+
+    @property
+    def eos(self) -> int | None:
+        """What packing appends to each document."""
+        packing = self.pieces.pipeline.packing
+        return packing.eos if packing else None
 
     def rows(self, block: int, columns: tuple[str, ...], mapped: bool = False) -> Iterator[list[pa.Array]]:
         for shard, part in self.blocks.parts_of(block):
@@ -124,7 +129,7 @@ class Snapshot:
 
     @property
     def schema(self) -> pa.Schema:
-        return self.reader.pieces.steps.schema
+        return self.reader.pieces.pipeline.schema
 
     @property
     def shard_count(self) -> int:
@@ -137,14 +142,15 @@ class Snapshot:
     @cached_property
     def is_mappable(self) -> bool:
         """Whether blocks can be views of the files. Filtering, making and widening columns all copy."""
-        pieces = self.reader.pieces
-        if pieces.steps.tokenizer or pieces.source.templates or not self.is_local:
+        pipeline = self.reader.pieces.pipeline
+        in_runs = all(stage.keeps_runs for stage in pipeline.filters)
+        if not (self.is_local and in_runs and all(map(pipeline.stored_name, self.schema.names))):
             return False
         shards = [each for each in self.reader.shards if not each.is_left_out]
-        types = {field.name: field.type for field in pieces.stored}
+        types = {field.name: field.type for field in pipeline.inputs(tuple(self.schema.names))}
         schemas = {id(each.shard.scan.schema): each.shard.scan.schema for each in shards}.values()
         as_stored = all(field.type == types.get(field.name, field.type) for schema in schemas for field in schema)
-        return as_stored and all(each.is_whole and each.shard.scan.mappable for each in shards)
+        return as_stored and all(each.shard.scan.mappable for each in shards)
 
     @cached_property
     def is_token_files(self) -> bool:
@@ -152,8 +158,11 @@ class Snapshot:
 
     @cached_property
     def notes(self) -> tuple[str, ...]:
+        pieces, shards = self.reader.pieces, [each.shard for each in self.reader.shards]
+        used = set(pieces.pipeline.inputs(tuple(self.schema.names)).names)
         damaged = (f"Left out a damaged shard: {cause}" for cause in self.damage)
-        return *damaged, *disagreements(self.reader.pieces.source, [each.shard for each in self.reader.shards])
+        of_stages = (note for stage in pieces.pipeline.stages for note in stage.notes)
+        return *damaged, *disagreements(pieces.source, shards, used), *of_stages
 
     @cached_property
     def shard_facts(self) -> list[tuple[str, int, int, str]]:
@@ -163,7 +172,6 @@ class Snapshot:
 
     @cached_property
     def fingerprint(self) -> bytes:
-        tokenizer = self.reader.pieces.steps.tokenizer
+        loaded = [stage.loaded.digest for stage in self.reader.pieces.pipeline.stages if stage.loaded] or [None]
         counts = records.digest_of_bytes(self.block_samples.astype("<i8").tobytes())
-        tokenizing = tokenizer and (tokenizer.digest, tokenizer.eos)
-        return bytes.fromhex(records.digest_of(self.shard_facts, counts, tokenizing))[:12]
+        return bytes.fromhex(records.digest_of(self.shard_facts, counts, *loaded))[:12]

@@ -27,7 +27,7 @@ def test_the_warnings_of_scans_outlive_the_cache_and_come_once_for_a_source(tmp_
     for task in tasks:
         task.run(cache)
     expected = [f'Source "web", a.txt and 2 more: {text}' for text, _ in warnings[:count]]
-    assert list(disagreements(source, [task.cached(cache) for task in tasks])) == expected
+    assert list(disagreements(source, [task.cached(cache) for task in tasks], set(keys.get("columns", ())))) == expected
 
 
 def test_a_shard_that_raises_a_question_is_not_skipped(tmp_path, monkeypatch):

@@ -1,0 +1,114 @@
+"""Runs a source's block stages in turn. It reads and makes only the columns that are asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from riffle_server.recipe.values import Source
+from riffle_server.stages.base import BlockStage, Context, Filter
+from riffle_server.stages.pack import PackStage
+from riffle_server.stages.registry import STAGES
+from riffle_server.stages.rows import Rows, ShardInfo
+from riffle_server.workers.pool import POOL
+
+
+class _Work(NamedTuple):
+    """What one stage has to do."""
+
+    stage: BlockStage[Any]
+    made: list[str]
+    outputs: dict[str, str]  # the columns that later stages get: their names here, by their names there
+
+
+class Pipeline:
+    """Threads may share it. It can be pickled."""
+
+    def __init__(self, stored: pa.Schema, stages: Sequence[BlockStage[Any]]) -> None:
+        self.stored, self.stages = stored, tuple(stages)
+        self.schema = stages[-1].schema if stages else stored
+        self.tokenized = stages[-1].tokenized if stages else ()
+        self.filters = [stage for stage in stages if isinstance(stage, Filter)]
+        self.packing = next((stage for stage in stages if isinstance(stage, PackStage)), None)
+        self._plans: dict[tuple[str, ...], tuple[pa.Schema, list[_Work]]] = {}
+
+    @classmethod
+    def build(cls, source: Source, context: Context) -> Pipeline:
+        """`context` is that of the first stage."""
+        pipeline = cls(context.schema, ())
+        for kind in STAGES:
+            options, context = kind.of(source), context._replace(schema=pipeline.schema, tokenized=pipeline.tokenized)
+            if options is not None and issubclass(kind, BlockStage) and kind.applies(options, source, context):
+                stage = kind(options, source, context)
+                stage.prepare(context)
+                pipeline = cls(pipeline.stored, (*pipeline.stages, stage))
+        return pipeline
+
+    @cached_property
+    def unfiltered(self) -> Pipeline:
+        return Pipeline(self.stored, [stage for stage in self.stages if not isinstance(stage, Filter)])
+
+    def inputs(self, columns: tuple[str, ...]) -> pa.Schema:
+        """The stored columns that `run` needs to give `columns`."""
+        return self._plan(columns)[0]
+
+    def run(self, rows: Rows, columns: tuple[str, ...]) -> Rows:
+        """The rows that all stages keep, with `columns` unless there are none."""
+        for stage, made, outputs in self._plan(columns)[1]:
+            if isinstance(stage, Filter):
+                rows = rows.filter(stage.keep(rows))
+            if not len(rows.numbers):
+                break
+            found = {**rows.columns, **_make(stage, rows, made)} if made else rows.columns
+            rows = rows._replace(columns={new: found[old] for new, old in outputs.items()})
+        return rows
+
+    def verdict(self, shard: ShardInfo, first: int, count: int) -> bool | None:
+        """As that of a Filter, for all of them."""
+        verdicts = {stage.verdict(shard, first, count) for stage in self.filters}
+        return False if False in verdicts else None if None in verdicts else True
+
+    def stored_name(self, column: str) -> str | None:
+        """The stored column that `column` is, if no stage makes it."""
+        for stage in reversed(self.stages):
+            column = stage.renamed.get(column, column)
+            if column in stage.made_from:
+                return None
+        return column
+
+    def digest(self, columns: tuple[str, ...]) -> object:
+        """All that decides what `run` gives, but for what belongs to one shard."""
+        inputs, plan = self._plan(columns)
+        working = [(stage, made) for stage, made, _ in plan if made or isinstance(stage, Filter)]
+        options = [(each.key, made, each.digest(made), each.loaded and each.loaded.digest) for each, made in working]
+        renamed = [(new, old) for work in plan for new, old in work.outputs.items() if new != old]
+        return columns, options, renamed, [(field.name, str(field.type)) for field in inputs]
+
+    def _plan(self, columns: tuple[str, ...]) -> tuple[pa.Schema, list[_Work]]:
+        """Works back from the last stage: what one stage reads, the one before it must give."""
+        if columns not in self._plans:
+            plan, wanted = [], set(columns)
+            for stage in reversed(self.stages):
+                outputs = {name: stage.renamed.get(name, name) for name in sorted(wanted)}
+                plan.append(_Work(stage, sorted(stage.made_from.keys() & outputs.values()), outputs))
+                wanted = {read for name in outputs.values() for read in stage.made_from.get(name, (name,))}
+                wanted.update(stage.reads if isinstance(stage, Filter) else ())
+            self._plans[columns] = pa.schema(field for field in self.stored if field.name in wanted), plan[::-1]
+        return self._plans[columns]
+
+
+def _make(stage: BlockStage[Any], rows: Rows, names: list[str]) -> Mapping[str, pa.Array]:
+    if not stage.needs_worker:
+        return stage.make(rows, names)
+    # Copied, since the pickle of a slice would hold all that it was cut from.
+    read = {read: pa.concat_arrays([rows.columns[read]]) for name in names for read in stage.made_from[name]}
+    made = list(POOL.stream(_make_in_slices, (stage, rows._replace(columns=read), names), shard=rows.shard.name))
+    return {name: pa.concat_arrays([each[name] for each in made]) for name in names}
+
+
+def _make_in_slices(stage: BlockStage[Any], rows: Rows, names: list[str]) -> Iterator[Mapping[str, pa.Array]]:
+    """Each slice shows the pool that the worker has not hung."""
+    return (stage.make(each, names) for each in rows.slices())

@@ -1,0 +1,16 @@
+"""Every stage, in the order in which they run."""
+
+from pkgutil import resolve_name
+from typing import Any
+
+from riffle_server.stages.base import Stage
+
+_NAMES = (
+    "splits:SplitsStage",
+    "where:WhereStage",
+    "template:TemplateStage",
+    "tokenize:TokenizeStage",
+    "columns:ColumnsStage",
+    "pack:PackStage",
+)
+STAGES: tuple[type[Stage[Any]], ...] = tuple(resolve_name(f"{__package__}.{name}") for name in _NAMES)
