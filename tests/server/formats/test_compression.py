@@ -14,6 +14,10 @@ DATA = random.Random(0).randbytes(30_000).hex().encode()
 compressors = pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress], ids=["gzip", "zstd"])
 
 
+def whole(file):
+    return Content(file).read(1 << 30)
+
+
 def with_window(data, window_log):
     parameters = zstandard.ZstdCompressionParameters(window_log=10)
     stream = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
@@ -26,27 +30,27 @@ def with_window(data, window_log):
 @compressors
 def test_joined_parts_are_all_read(tmp_path, compress):
     file = shard_at(tmp_path / "any", compress(DATA) + compress(b"") + compress(b"two") + compress(DATA)).file
-    assert Content(file).reader().read() == DATA + b"two" + DATA
+    assert whole(file) == DATA + b"two" + DATA
 
 
 def test_a_skippable_zstd_frame_may_come_first(tmp_path):
     file = shard_at(tmp_path / "any", b"\x50\x2a\x4d\x18\x02\0\0\0ab" + zstandard.compress(DATA)).file
-    assert b"".join(Content(file)) == DATA
+    assert whole(file) == DATA
 
 
 @compressors
 def test_a_file_cut_anywhere_inside_a_part_is_an_error(tmp_path, compress):
     first = compress(DATA)
-    whole = first + compress(DATA)
-    for size in (4, len(first) * 6 // 10, len(first) - 1, len(first) + 1, len(first) + 5, len(whole) - 1):
+    both = first + compress(DATA)
+    for size in (4, len(first) * 6 // 10, len(first) - 1, len(first) + 1, len(first) + 5, len(both) - 1):
         with pytest.raises(DataError, match=r"cut\.bin is a damaged"):
-            list(Content(shard_at(tmp_path / "cut.bin", whole[:size]).file))
+            whole(shard_at(tmp_path / "cut.bin", both[:size]).file)
 
 
 @compressors
 def test_other_bytes_after_the_last_part_are_an_error(tmp_path, compress):
     with pytest.raises(DataError, match="damaged"):
-        list(Content(shard_at(tmp_path / "any", compress(DATA) + b"more rows").file))
+        whole(shard_at(tmp_path / "any", compress(DATA) + b"more rows").file)
 
 
 def test_a_zstd_window_of_two_gibibytes_is_read_unless_the_option_forbids_it(tmp_path):
@@ -61,7 +65,7 @@ def test_a_zstd_window_of_two_gibibytes_is_read_unless_the_option_forbids_it(tmp
 def test_a_bomb_is_refused(tmp_path, monkeypatch, compress):
     monkeypatch.setattr(compression, "MAX_ROW_BYTES", 1 << 20)
     with pytest.raises(DataError, match="expands more than 1,000 times"):
-        list(Content(shard_at(tmp_path / "any", compress(bytes(8 << 20))).file))
+        whole(shard_at(tmp_path / "any", compress(bytes(8 << 20))).file)
 
 
 @compressors

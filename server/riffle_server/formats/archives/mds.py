@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 
 from riffle_server.formats.archives.mds_columns import Cells, decode, fixed_size, has_open_shape, split_columns
-from riffle_server.formats.archives.reader import Cursor
 from riffle_server.formats.base import VALUES_PER_ROW, VARIES, Format, Piece, Scan, Shard
 from riffle_server.formats.columnar import damaged
+from riffle_server.formats.compression import Content
 from riffle_server.formats.limits import MAX_COLUMNS, MAX_ROW_BYTES, READ_BATCH_BYTES
 from riffle_server.formats.options import flag_option
 from riffle_server.formats.tensors import Array
@@ -43,11 +43,11 @@ class Mds(Format):
     def scan(self, shard: Shard) -> Scan:
         file, compression = shard.file, _compression(shard.file)
         try:
-            cursor = Cursor(file, compression)
-            offsets, encodings = _read_header(cursor)
-            schema = self._schema(encodings, _take_samples(cursor, offsets[:2]), np.diff(offsets))
-            cursor.skip(int(offsets[-1]) - cursor.position)
-            if cursor.take_some(1):
+            content = Content(file, compression)
+            offsets, encodings = _read_header(content)
+            schema = self._schema(encodings, _take_samples(content, offsets[:2]), np.diff(offsets))
+            content.skip(int(offsets[-1]) - content.position)
+            if content.read(1):
                 raise ValueError("there are bytes after its last sample")
         except ValueError as error:
             raise damaged(file, KIND, str(error)) from None
@@ -95,16 +95,16 @@ def _compression(file: File) -> str | None:
     return next((name for suffix, name in COMPRESSIONS.items() if file.path.lower().endswith(suffix)), None)
 
 
-def _read_header(cursor: Cursor) -> tuple[Array, dict[str, str]]:
+def _read_header(content: Content) -> tuple[Array, dict[str, str]]:
     """The offsets of the samples and of the file's end, and each column's encoding."""
-    count = int.from_bytes(cursor.take(4), "little")
-    offsets = np.frombuffer(cursor.take(4 * count + 4), "<u4").astype(np.int64)
-    sizes = np.diff(offsets, prepend=cursor.position)
+    count = int.from_bytes(content.take(4), "little")
+    offsets = np.frombuffer(content.take(4 * count + 4), "<u4").astype(np.int64)
+    sizes = np.diff(offsets, prepend=content.position)
     if sizes.min() <= 0:
         raise ValueError("its offsets are out of order")
     if sizes.max() > MAX_ROW_BYTES:
         raise ValueError(f"a sample is over the limit of {MAX_ROW_BYTES:,} bytes")
-    text = cursor.take(int(sizes[0]))
+    text = content.take(int(sizes[0]))
     try:
         description = json.loads(text)
         names, stated = description["column_names"], description["column_encodings"]
@@ -119,17 +119,17 @@ def _read_header(cursor: Cursor) -> tuple[Array, dict[str, str]]:
 
 def _samples(file: File, piece: Piece) -> Iterator[Cells]:
     if compression := _compression(file):
-        cursor = Cursor(file, compression)
-        offsets, _ = _read_header(cursor)
+        content = Content(file, compression)
+        offsets, _ = _read_header(content)
         for start, stop in _runs(offsets, READ_BATCH_BYTES):
-            yield _take_samples(cursor, offsets[start : stop + 1])
+            yield _take_samples(content, offsets[start : stop + 1])
     else:
         offsets = np.frombuffer(file.read(4 + 4 * piece.start, 8 + 4 * piece.stop), "<u4").astype(np.int64)
         yield _cells(file.read(offsets[0], offsets[-1]), offsets)
 
 
-def _take_samples(cursor: Cursor, offsets: Array) -> Cells:
-    return _cells(pa.py_buffer(cursor.take(int(offsets[-1] - offsets[0]))), offsets)
+def _take_samples(content: Content, offsets: Array) -> Cells:
+    return _cells(pa.py_buffer(content.take(int(offsets[-1] - offsets[0]))), offsets)
 
 
 def _cells(data: pa.Buffer, offsets: Array) -> Cells:

@@ -17,9 +17,9 @@ import pyarrow as pa
 
 from riffle import DataError
 from riffle_server.formats.archives import tar
-from riffle_server.formats.archives.reader import Cursor, compression_by_content
 from riffle_server.formats.base import Format, Piece, Scan, Shard
 from riffle_server.formats.columnar import damaged
+from riffle_server.formats.compression import Content
 from riffle_server.formats.limits import MAX_COLUMNS, MAX_ROW_BYTES, READ_BATCH_BYTES
 from riffle_server.formats.options import flag_option
 from riffle_server.order.constants import BLOCK_BYTES, MIN_ROW_BYTES
@@ -54,31 +54,29 @@ class WebDataset(Format):
 
     def scan(self, shard: Shard) -> Scan:
         file = shard.file
-        head = file.read(0, min(file.size, tar.RECORD)).to_pybytes()
-        compression = None if len(head) == tar.RECORD and tar.is_header(head) else compression_by_content(head)
+        content = Content(file, request_bytes=LOCAL_SCAN_BYTES if file.is_local else REMOTE_SCAN_BYTES)
         types: dict[str, pa.DataType] = {KEY: pa.string()}
         pieces: list[Piece] = []
         try:
-            cursor = Cursor(file, compression, 0, LOCAL_SCAN_BYTES if file.is_local else REMOTE_SCAN_BYTES)
-            for row in self._rows(cursor, None, self._is_text):
+            for row in self._rows(content, None, self._is_text):
                 _note_types(file, row, types)
-                if pieces and (compression or pieces[-1].size + row.size <= BLOCK_BYTES):
+                if pieces and (content.compression or pieces[-1].size + row.size <= BLOCK_BYTES):
                     last = pieces[-1]
                     pieces[-1] = Piece(last.rows + 1, last.size + row.size, last.start, row.stop)
                 else:
                     pieces.append(Piece(1, row.size, row.start, row.stop))
         except ValueError as error:
             raise damaged(file, KIND, str(error)) from None
-        return Scan.of(pa.schema(types), pieces, {"compression": compression})
+        return Scan.of(pa.schema(types), pieces, {"compression": content.compression})
 
     def read(self, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         schema, compression = pa.schema([scan.schema.field(name) for name in columns]), scan.details["compression"]
         start = 0 if compression else piece.start
+        content = Content(shard.file, compression, start=start, request_bytes=min(piece.stop - start, READ_BATCH_BYTES))
         rows: list[_Row] = []
         size = 0
         try:
-            cursor = Cursor(shard.file, compression, start, min(piece.stop - start, READ_BATCH_BYTES))
-            for row in self._rows(cursor, piece.stop, set(columns).__contains__):
+            for row in self._rows(content, piece.stop, set(columns).__contains__):
                 if size >= READ_BATCH_BYTES:
                     yield _batch(rows, schema)
                     rows, size = [], 0
@@ -91,9 +89,9 @@ class WebDataset(Format):
     def _is_text(self, column: str) -> bool:
         return bool(self._decode) and _extension(column) in TEXT_EXTENSIONS
 
-    def _rows(self, cursor: Cursor, stop: int | None, is_wanted: Callable[[str], bool]) -> Iterator[_Row]:
+    def _rows(self, content: Content, stop: int | None, is_wanted: Callable[[str], bool]) -> Iterator[_Row]:
         row = None
-        for member in tar.members(cursor, stop):
+        for member in tar.members(content, stop):
             parts = _split_name(member.name)
             if parts is None:
                 continue
@@ -107,7 +105,7 @@ class WebDataset(Format):
             row.stop, row.size = member.stop, row.size + member.size
             if row.size > MAX_ROW_BYTES:
                 raise ValueError(f"sample {key!r} is over the limit of {MAX_ROW_BYTES:,} bytes")
-            value = cursor.take(member.size) if is_wanted(column) else None
+            value = content.take(member.size) if is_wanted(column) else None
             is_gzipped = self._decode and f".{column}".endswith(".gz")
             row.values[column] = _gunzip(member.name, value) if value and is_gzipped else value
         if row:

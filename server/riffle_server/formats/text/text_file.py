@@ -5,11 +5,12 @@ from __future__ import annotations
 import codecs
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
 from riffle import DataError
-from riffle_server.formats.compression import Content
+from riffle_server.formats.compression import CHUNK_BYTES, Content
 from riffle_server.formats.isolation import LONG_TEXT_BYTES, require_worker
 from riffle_server.formats.limits import MAX_ROW_BYTES
 from riffle_server.order.constants import BLOCK_BYTES
@@ -33,7 +34,7 @@ _MARKS = {
 _UNMARKED = {rb"(?:[^\0]\0){4}": "utf-16-le", rb"(?:\0[^\0]){4}": "utf-16-be"}
 _NOT_TEXT = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a zip archive or a workbook. Unpack it, or save it as CSV",
-    rb"BZh[1-9]1AY&SY|\xfd7zXZ|\x04\x22\x4d\x18": "compressed with bzip2, xz or lz4. Use gzip or zstd",
+    rb"\x04\x22\x4d\x18": "compressed with bzip2, xz or lz4. Use gzip or zstd",
     rb"PAR1\x15|ARROW1\0|\x89HDF|\x93NUMPY": "in a binary format. Name that one with `format`",
     rb"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
 }
@@ -75,12 +76,11 @@ class TextFile:
         self.rewind()
 
     def rewind(self) -> None:
-        self.content = Content(self._file, self._max_window)
+        self.content = Content(self._file, max_window=self._max_window, with_digest=True)
+        if self.content.compression in ("bz2", "xz"):
+            raise DataError(f"{self.path} is not text: it is compressed with bzip2, xz or lz4. Use gzip or zstd.")
         self.skipped = 0  # bytes of UTF-8 before the first record
-        chunks = iter(self.content)
-        head = b""
-        while len(head) < 32 and (chunk := next(chunks, b"")):
-            head += chunk
+        head, chunks = self.content.read(32), iter(partial(self.content.read, CHUNK_BYTES), b"")
         for pattern, what in _NOT_TEXT.items():
             if re.match(pattern, head):
                 raise DataError(f"{self.path} is not text: it is {what}.")

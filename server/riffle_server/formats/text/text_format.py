@@ -6,6 +6,7 @@ import codecs
 import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
@@ -63,7 +64,7 @@ class TextFormat(Format):
         except WrongEncoding as error:
             if self._encoding or not self.may_be_windows_1252:
                 raise
-            if any(_NOT_WESTERN.search(chunk) for chunk in Content(shard.file, self._max_window)):
+            if any(_NOT_WESTERN.search(chunk) for chunk in iter(partial(Content(shard.file).read, 1 << 20), b"")):
                 raise
             try:
                 return self._scan(shard, "cp1252")

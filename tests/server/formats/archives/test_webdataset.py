@@ -111,7 +111,7 @@ def test_a_remote_tar_takes_few_requests_to_scan_and_one_for_a_piece(path, monke
     monkeypatch.setattr(LocalFile, "is_local", False)
     monkeypatch.setattr(LocalFile, "_fetch", lambda file, *edges: requests.append(edges) or fetch(file, *edges))
     assert len(list(batches_of(WebDataset(), path))) == 3
-    assert len(requests) == 2 + 3
+    assert len(requests) == 1 + 3
 
 
 def test_a_tar_cut_anywhere_before_its_end_mark_is_refused_by_the_scan(path):
