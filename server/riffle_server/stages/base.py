@@ -125,6 +125,9 @@ class BlockStage(Stage[Options]):
             f"It has: {', '.join(known[:40])}."
         )
 
+    def warn(self, message: str) -> None:
+        self.notes.append(f'Source "{self.source.name}": {message}')
+
     def error(self, message: str) -> RecipeError:
         return RecipeError(f'{self.source.place}: source "{self.source.name}": {message}')
 

@@ -20,6 +20,11 @@ from riffle_server.stages.rows import TOKENS
 
 _KEYS = ("length", "column", "method", "too_long", "shift", "eos", "pad")
 _MADE_BY_PACKING = (TOKENS, "position_ids", "segment_ids")
+# Columns in which a row says which of its tokens are real or count in the loss, as libraries name them.
+TOKEN_LABELS = (
+    *("labels", "label_ids", "attention_mask", "segment_ids", "loss_mask", "loss_masks", "loss_weights"),
+    *("completion_mask", "assistant_mask", "assistant_masks", "label_mask"),
+)
 _MAX_LENGTH = 1 << 24
 _MAX_TOKEN_ID = 2**32 - 1
 
@@ -57,14 +62,36 @@ class PackStage(BlockStage[Pack]):
             lists = (each.name for each in self.schema if is_number_list(each.type))
             self.number_lists = [name for name in lists if name not in (self.tokens, *_MADE_BY_PACKING)]
 
-    def companions(self, unequal: Mapping[str, str]) -> tuple[str, ...]:
-        """The columns packed with the tokens. `unequal` gives a shard for each that is not always as long as they."""
+    def companions(self, unequal: Mapping[str, str], is_padded: bool = False) -> tuple[str, ...]:
+        """The columns packed with the tokens, once the scan has seen them.
+
+        `unequal` gives a shard for each that is not always as long. `is_padded`: an `attention_mask` holds a 0.
+        """
         for name in sorted(unequal.keys() & {"labels", "loss_mask"}):
             raise DataError(
                 f"{unequal[name]} has rows whose {name!r} has nulls or is not as long as {self.tokens!r}, so the two "
                 "cannot be packed together. Mend the file, or leave it out with `columns`."
             )
-        return tuple(name for name in self.number_lists if name not in unequal)
+        packed = tuple(name for name in self.number_lists if name not in unequal)
+        if not self.tokenized:
+            self._warn_of_labels(packed, is_padded)
+        return packed
+
+    def _warn_of_labels(self, packed: tuple[str, ...], is_padded: bool) -> None:
+        has_loss = "labels" in packed or "loss_mask" in packed
+        for name in (each.name for each in self.schema if each.name in TOKEN_LABELS and is_number_list(each.type)):
+            if name not in packed and name != self.tokens:
+                why = "makes its own" if name in _MADE_BY_PACKING else "needs it as long as the tokens, with no nulls"
+                self.warn(
+                    f"column {name!r} is left out, since `pack` {why}. Every stored token is taken for real. "
+                    "Mend the files, or leave it out with `columns` to end this warning."
+                )
+            elif name in packed and not has_loss and (name != "attention_mask" or is_padded):
+                new = "labels" if name == "label_ids" else "loss_mask"
+                self.warn(
+                    f"column {name!r} is packed, but `loss_mask` does not follow it, and counts every token. "
+                    f"To apply it, set `columns: [{self.tokens}, {{{new}: {name}}}]`."
+                )
 
     def _eos(self, context: Context) -> int | None:
         if self.options.eos is False:

@@ -14,6 +14,8 @@ from riffle_server.recipe.settings import Scope
 from riffle_server.recipe.values import Recipe, Source
 from riffle_server.stages.base import BlockStage, Context, Loaded
 from riffle_server.stages.columns import ColumnsStage
+from riffle_server.stages.pack import TOKEN_LABELS, PackStage
+from riffle_server.stages.packer import is_number_list
 from riffle_server.stages.rows import TOKENS, Rows
 from riffle_server.stages.template import TemplateStage
 from riffle_server.stages.tokenizer import Tokenizer
@@ -86,6 +88,7 @@ class TokenizeStage(BlockStage[Tokenize]):
             raise self.error(f"`tokenize` needs text, but column {text.name!r} holds {text.type}. Name another.")
         self.add_column(pa.field(TOKENS, self._tokenizer.type), [text.name])
         self.tokenized = (TOKENS,)
+        self._warn_of_labels(context)
         self.notes += self._tokenizer.notes
         if self._tokenizer.adds and not self.options.states_special_tokens:
             self.notes.append(
@@ -96,6 +99,20 @@ class TokenizeStage(BlockStage[Tokenize]):
     def make(self, rows: Rows, names: Sequence[str]) -> Mapping[str, pa.Array]:
         [text] = self.made_from[TOKENS]
         return {TOKENS: self._tokenizer.encode(rows.columns[text].cast(pa.large_string()))}
+
+    def _warn_of_labels(self, context: Context) -> None:
+        """What rows say about their stored tokens does not fit new ones."""
+        lists = [each.name for each in context.schema if is_number_list(each.type) and each.name not in self.made_from]
+        kept = ColumnsStage.of(self.source) or zip(lists, lists, strict=True)
+        names = [repr(old) for new, old in kept if old in lists and (new in TOKEN_LABELS or old in TOKEN_LABELS)]
+        is_packed, has_tokens = PackStage.of(self.source), TOKENS in context.schema.names
+        if names and (is_packed or has_tokens):
+            fate = "`pack` leaves out" if is_packed else "they may not fit"
+            keep = "Set `tokenize: false` in the source to keep its stored tokens and labels. " * has_tokens
+            self.warn(
+                f"`tokenize` makes new tokens, so {fate} the stored {' and '.join(names)}. {keep}"
+                "To end this warning, list only the other columns in `columns`."
+            )
 
 
 def _text_column(options: Tokenize, source: Source) -> str:
