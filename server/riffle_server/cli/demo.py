@@ -17,12 +17,12 @@ from typing import NamedTuple
 
 import click
 
+from riffle_server.blocks.budget import mean_sample_bytes
 from riffle_server.cli.options import with_resources
 from riffle_server.cli.output import print_lines, printable, table
 from riffle_server.cli.reading import scan, seed_option, split_option
 from riffle_server.cli.rehearsal.corpus import RECIPE, write_corpus
 from riffle_server.cli.rehearsal.processes import Processes, Sample
-from riffle_server.delivery.engine import mean_sample_bytes
 from riffle_server.recipe.parse import recipe_for_data
 from riffle_server.run.run_order import Geometry, StreamState, shares_at
 from riffle_server.run.scanned_recipe import ScannedRecipe

@@ -13,7 +13,7 @@ from riffle_server.service.state import Resources
 _FLAGS = (
     click.option("--state", metavar="DIR|URL", help="The state store.  [default: under XDG_STATE_HOME]"),
     click.option("--cache", metavar="DIR", help="The cache folder.  [default: under XDG_CACHE_HOME]"),
-    click.option("--memory", metavar="SIZE", help="The memory budget.  [default: 4GiB]"),
+    click.option("--memory", metavar="SIZE", help="The memory budget.  [default: 4GiB, or half of what there is]"),
     click.option("--disk", metavar="SIZE", help="The budget of the cache folder.  [default: 50GiB]"),
 )
 

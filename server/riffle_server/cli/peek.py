@@ -12,13 +12,14 @@ import click
 import pyarrow as pa
 
 from riffle._wire.table import SpanTable
+from riffle_server.blocks.budget import mean_sample_bytes
+from riffle_server.blocks.store import BlockStore
 from riffle_server.cli.options import with_resources
 from riffle_server.cli.output import json_line, print_lines
 from riffle_server.cli.plain import for_json, plain_rows, shortened
 from riffle_server.cli.reading import scan, seed_option, split_option
-from riffle_server.delivery.engine import Engine, mean_sample_bytes
 from riffle_server.delivery.payload import PayloadReader
-from riffle_server.delivery.producer import SpanProducer, Table
+from riffle_server.delivery.producer import PlannedTable, SpanProducer
 from riffle_server.delivery.spans import ConsumerId, Span
 from riffle_server.run.run_order import Geometry, StreamState
 from riffle_server.run.seeker import Seeker
@@ -59,14 +60,14 @@ def peek(
     shorten = sys.stdout.isatty() and not full
     asyncio.run(
         _print_samples(
-            Engine(resources.memory, catalog.cache), stream_state, math.inf if everything else count, shorten
+            BlockStore(resources.memory, catalog.cache), stream_state, math.inf if everything else count, shorten
         )
     )
 
 
-async def _print_samples(engine: Engine, stream_state: StreamState, left: float, shorten: bool) -> None:
+async def _print_samples(store: BlockStore, stream_state: StreamState, left: float, shorten: bool) -> None:
     run_order, mark = stream_state.run_order, stream_state.mark
-    producer = SpanProducer(engine, run_order, mark, ConsumerId(), _as_received)
+    producer = SpanProducer(store, run_order, mark, ConsumerId(), _as_received)
     producer.start(0, int(max(1, min(left, _SPAN_BYTES // mean_sample_bytes(run_order, mark)))), prefetch=False)
     try:
         while left > 0:
@@ -78,7 +79,7 @@ async def _print_samples(engine: Engine, stream_state: StreamState, left: float,
         producer.close()
 
 
-def _as_received(span: Span, tables: list[Table]) -> tuple[pa.RecordBatch, bool]:
+def _as_received(span: Span, tables: list[PlannedTable]) -> tuple[pa.RecordBatch, bool]:
     """The span's samples as a client would have them, and whether they end the epoch."""
     (table,) = tables
     payload = PayloadReader(table.payload or ())

@@ -10,10 +10,10 @@ from pathlib import Path
 import click
 
 from riffle import RecipeError
+from riffle_server.blocks.budget import Budget, window_bytes
 from riffle_server.cli.options import with_resources
 from riffle_server.cli.output import json_line, print_lines, print_notes, printable, table
 from riffle_server.cli.reading import scan, seed_option, split_option
-from riffle_server.delivery.engine import Engine, window_bytes
 from riffle_server.inspect.columns import Column, columns_by_source
 from riffle_server.inspect.forecast import Forecast, SourceForecast, Window
 from riffle_server.order.constants import MIN_DEFAULT_WINDOW
@@ -84,7 +84,7 @@ def plan(
         picture = Picture(plot)  # before the scan, which may be long
     catalog = resources.catalog()
     forecast = Forecast(scan(catalog, recipe_at(recipe), split), seed)
-    result = _plan(forecast, Engine(resources.memory, catalog.cache), samples, batch_size)
+    result = _plan(forecast, resources, samples, batch_size)
     print_lines(
         [json_line(asdict(result))] if as_json else _report(result, forecast.scanned_recipe.recipe.name, resources)
     )
@@ -93,7 +93,7 @@ def plan(
         picture.draw(forecast, result.samples)
 
 
-def _plan(forecast: Forecast, engine: Engine, samples: int | None, batch_size: int | None) -> Plan:
+def _plan(forecast: Forecast, resources: Resources, samples: int | None, batch_size: int | None) -> Plan:
     scanned_recipe = forecast.scanned_recipe
     budget = samples or forecast.epoch_samples or int(scanned_recipe.sizes.sum())
     sources = forecast.sources(budget)
@@ -104,7 +104,7 @@ def _plan(forecast: Forecast, engine: Engine, samples: int | None, batch_size: i
         forecast.epoch_samples,
         scanned_recipe.weigher.by,
         window_bytes(forecast.run_order),
-        [*_about_sources(sources, budget, batch_size or 0), *_about_serving(forecast, engine)],
+        [*_about_sources(sources, budget, batch_size or 0), *_about_serving(forecast, resources)],
         columns_by_source(scanned_recipe),
         list(map(redact, scanned_recipe.notes)),
     )
@@ -130,13 +130,14 @@ def _is_weak(window: Window, samples_in_step: float) -> bool:
     return narrow and not window.is_whole
 
 
-def _about_serving(forecast: Forecast, engine: Engine) -> Iterator[str]:
+def _about_serving(forecast: Forecast, resources: Resources) -> Iterator[str]:
+    budget = Budget(resources.memory)
     try:
-        engine.check_fit(forecast.run_order)
+        budget.check_fit(forecast.run_order, resources.disk)
     except RecipeError as error:
         yield f"this recipe will not fit. {error}"
     else:
-        if window_bytes(forecast.run_order) > engine.budget.blocks:
+        if window_bytes(forecast.run_order) > budget.blocks:
             yield "the shuffle windows do not fit in memory, so blocks go to disk, which is slower. Raise --memory."
     try:
         forecast.scanned_recipe.columns(single_source=False)

@@ -6,21 +6,24 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from riffle_server.blocks.block import Block, Columns
-from riffle_server.blocks.shelf import Claim, Needs
-from riffle_server.delivery.engine import Engine, mean_sample_bytes, window_bytes
+from riffle_server.blocks.block_set import BlockSet, Needs, Reservation
+from riffle_server.blocks.budget import mean_sample_bytes, window_bytes
+from riffle_server.blocks.store import BlockStore
 from riffle_server.delivery.gather import gather
-from riffle_server.delivery.in_place import Extent, announce
+from riffle_server.delivery.in_place import Extent, InPlace, announce
 from riffle_server.delivery.payload import Payload, gather_payload, in_place_payload
 from riffle_server.delivery.replicas import ReplicaAssignment
 from riffle_server.delivery.spans import ConsumerId, Span, SpanCutter
+from riffle_server.machine import CORES
 from riffle_server.order.keys import Ints
 from riffle_server.order.samples import MAX_SPAN_POSITIONS, Samples
 from riffle_server.order.steps import Mark
@@ -31,12 +34,14 @@ T = TypeVar("T")
 U = TypeVar("U")
 _PLANS_AT_ONCE = 6  # the first batch should not wait for all the planning
 _MOST_PLANS = 64
+GATHERERS = ThreadPoolExecutor(min(max(2, CORES), 16), "gather")
+_IN_PLACE: WeakKeyDictionary[BlockSet, InPlace] = WeakKeyDictionary()  # the consumers of a set share one
 
 
 @dataclass(slots=True)
-class Table:
+class PlannedTable:
     columns: Columns
-    sources: Ints  # of all its rows, by their numbers in the contents
+    sources: Ints  # of all its rows, by their numbers in the scanned recipe
     places: Ints | None  # of the rows that this replica gives, unless it gives all
     needs: Needs
     extents: list[list[Extent]] | None = None  # of each row, if no blocks are needed
@@ -46,7 +51,7 @@ class Table:
 @dataclass(frozen=True, slots=True)
 class _Plan:
     span: Span
-    tables: list[Table]
+    tables: list[PlannedTable]
     size: int  # about how many bytes all the job's consumers take meanwhile
 
 
@@ -55,50 +60,55 @@ class SpanProducer(Generic[T]):
 
     def __init__(
         self,
-        engine: Engine,
+        store: BlockStore,
         run_order: RunOrder,
         mark: Mark,
         consumer_id: ConsumerId,
-        finish: Callable[[Span, list[Table]], T],
+        finish: Callable[[Span, list[PlannedTable]], T],
     ) -> None:
-        self._engine, self._run_order, self._consumer_id, self._finish = engine, run_order, consumer_id, finish
-        self._shelf = engine.shelf(run_order)
-        self._claim = Claim(run_order, mark, mark, consumer_id.world_size * consumer_id.workers)
+        self._store, self._run_order, self._consumer_id, self._finish = store, run_order, consumer_id, finish
+        self._block_set = store.block_set(run_order)
+        if self._block_set not in _IN_PLACE:
+            _IN_PLACE[self._block_set] = InPlace(run_order.scanned_recipe, self._block_set.columns)
+        self._in_place = _IN_PLACE[self._block_set]
+        self._reservation = Reservation(run_order, mark, mark, consumer_id.world_size * consumer_id.workers)
         self._plans: deque[_Plan] = deque()
         self._planned_bytes = self._lead = 0  # of the job's samples, over all its consumers
         self._span_steps = 1
         self._first_sample_bytes = mean_sample_bytes(run_order, mark)
         self._sample_bytes = mark.phase, self._first_sample_bytes
         self._cutter: SpanCutter | None = None
-        self._share: ReplicaAssignment | None = None
+        self._assignment: ReplicaAssignment | None = None
 
-    def start(self, skip: int, span_steps: int, share: ReplicaAssignment | None = None, prefetch: bool = True) -> None:
+    def start(
+        self, skip: int, span_steps: int, assignment: ReplicaAssignment | None = None, prefetch: bool = True
+    ) -> None:
         # The first span lies well within one window, yet touches most of it, so that the second does not stall.
         step_bytes = self._first_sample_bytes * max(
             self._run_order.rules.widths or (self._run_order.steps.global_batch,)
         )
         opening = window_bytes(self._run_order) // 64 // (step_bytes * self._consumer_id.workers)
         first_steps = max(1, min(span_steps, opening)) if prefetch else span_steps
-        self._cutter = SpanCutter(self._run_order, self._claim.head, self._consumer_id, skip, first_steps)
-        self._span_steps, self._share = span_steps, share
-        self._lead = self._engine.budget.prefetch * (len(share.replicas) if share else 1) if prefetch else 0
-        self._claim.in_order = prefetch
-        self._shelf.claims.add(self._claim)
+        self._cutter = SpanCutter(self._run_order, self._reservation.head, self._consumer_id, skip, first_steps)
+        self._span_steps, self._assignment = span_steps, assignment
+        self._lead = self._store.budget.prefetch * (len(assignment.replicas) if assignment else 1) if prefetch else 0
+        self._reservation.in_order = prefetch
+        self._block_set.reservations.add(self._reservation)
 
     def touch(self) -> None:
         """The consumer is alive, so its blocks should stay."""
-        self._claim.active_at = time.monotonic()
+        self._reservation.active_at = time.monotonic()
 
     def close(self) -> None:
-        self._shelf.claims.discard(self._claim)
+        self._block_set.reservations.discard(self._reservation)
 
     async def next(self) -> T:
         self.touch()
         return await self._complete(self._next_plan)
 
     async def fetch(self, positions: Ints) -> T:
-        """The samples at any positions from the feed's mark on, as one table."""
-        mark = self._claim.head
+        """The samples at any positions from the producer's start on, as one table."""
+        mark = self._reservation.head
 
         def plan() -> _Plan:
             rising = np.argsort(positions)
@@ -114,7 +124,7 @@ class SpanProducer(Generic[T]):
                 if table.extents:
                     table.payload = in_place_payload(table.columns, table.extents)
                     continue
-                blocks = list(map(self._shelf.blocks.get, table.needs.keys))
+                blocks = list(map(self._block_set.blocks.get, table.needs.keys))
                 if all(blocks):
                     self._gather(table, cast(list[Block], blocks))
             if all(table.payload for table in plan.tables):
@@ -128,8 +138,8 @@ class SpanProducer(Generic[T]):
         if finished:
             return finished[0]
         for table in plan.tables:
-            if table.payload is None and self._engine.cache.is_full:
-                async with self._shelf.when_full:
+            if table.payload is None and self._store.is_full:
+                async with self._block_set.when_full:
                     await self._load_and_gather(table)
             elif table.payload is None:
                 await self._load_and_gather(table)
@@ -139,7 +149,7 @@ class SpanProducer(Generic[T]):
         self._plan_ahead(_PLANS_AT_ONCE)
         plan = self._plans.popleft()
         self._planned_bytes -= plan.size
-        self._claim.head = plan.span.before
+        self._reservation.head = plan.span.before
         return plan
 
     def _plan_ahead(self, most: int) -> None:
@@ -153,7 +163,7 @@ class SpanProducer(Generic[T]):
                 if table.extents:
                     announce(table.extents)
                 else:
-                    self._engine.loader.prefetch(self._shelf, table.needs.keys)
+                    self._store.prefetch(self._block_set, table.needs.keys)
 
     def _cut(self) -> _Plan:
         cutter = self._cutter
@@ -164,7 +174,7 @@ class SpanProducer(Generic[T]):
         sample_bytes = self._sample_bytes[1]
         cutter.span_steps = min(cutter.span_steps, max(1, self._span_steps * self._first_sample_bytes // sample_bytes))
         span = cutter.next()
-        cutter.span_steps, self._claim.tail = self._span_steps, cutter.mark
+        cutter.span_steps, self._reservation.tail = self._span_steps, cutter.mark
         positions = int(span.steps.rows.sum()) * self._consumer_id.world_size * self._consumer_id.workers
         # Tiny samples count for more, so that the lead stays within the positions that the order keeps.
         return self._plan(span, positions * max(sample_bytes, self._lead // (2 * MAX_SPAN_POSITIONS)))
@@ -172,32 +182,35 @@ class SpanProducer(Generic[T]):
     def _plan(self, span: Span, size: int = 0) -> _Plan:
         return _Plan(span, [self._table(samples) for samples in span.tables], size)
 
-    def _table(self, samples: Samples) -> Table:
+    def _table(self, samples: Samples) -> PlannedTable:
         sources, places = self._run_order.source_numbers[samples.sources], None
-        if self._share:
-            places = np.flatnonzero(self._share.owns(samples.addresses >> ROW_BITS))
+        if self._assignment:
+            places = np.flatnonzero(self._assignment.owns(samples.addresses >> ROW_BITS))
             samples = samples.take(places)
-        table = Table(self._shelf.columns[sources[0]], sources, places, self._shelf.needs(self._run_order, samples))
-        if self._shelf.in_place:
-            table.extents = self._shelf.in_place.rows(samples.addresses)
+        table = PlannedTable(
+            self._block_set.columns[sources[0]], sources, places, self._block_set.needs(self._run_order, samples)
+        )
+        if self._in_place:
+            table.extents = self._in_place.rows(samples.addresses)
         return table
 
-    def _gather(self, table: Table, blocks: Sequence[Block]) -> None:
+    def _gather(self, table: PlannedTable, blocks: Sequence[Block]) -> None:
         keys, which, rows = table.needs
-        if self._shelf.has_mapped_blocks:  # copied first, so that the check covers what is sent
-            self._shelf.check_mapped(keys)
+        if self._block_set.has_mapped_blocks:  # copied first, so that the check covers what is sent
+            self._block_set.check_mapped(keys)
             blocks = [Block(table.columns, [gather(table.columns, blocks, which, rows)])]
             which, rows = np.zeros_like(which), np.arange(len(rows), dtype=np.int64)
-            self._shelf.check_mapped(keys)
+            self._block_set.check_mapped(keys)
         table.payload = gather_payload(table.columns, blocks, which, rows)
 
-    async def _load_and_gather(self, table: Table) -> None:
+    async def _load_and_gather(self, table: PlannedTable) -> None:
         keys, which, rows = table.needs
-        blocks = list(map(self._shelf.blocks.get, keys))
+        blocks = list(map(self._block_set.blocks.get, keys))
         groups = self._groups([index for index, block in enumerate(blocks) if block is None], keys)
         for group in groups:
-            loaded = await self._load([keys[index] for index in group])
-            if len(groups) > 1:  # too many to hold if the cache has no room: keep only the wanted rows of each group
+            loaded = await self._store.get(self._block_set, [keys[index] for index in group])
+            self.touch()
+            if len(groups) > 1:  # too many to hold if the store has no room: keep only the wanted rows of each group
                 chosen = np.flatnonzero(np.isin(which, group))
                 places = np.searchsorted(group, which[chosen])
                 extract = await self._in_thread(partial(gather, table.columns, loaded, places, rows[chosen]))
@@ -210,33 +223,13 @@ class SpanProducer(Generic[T]):
         groups: list[list[int]] = []
         room = 0
         for index in indexes:
-            size = self._shelf.estimate(keys[index])
+            size = self._block_set.estimate(keys[index])
             if size > room:
                 groups.append([])
-                room = self._engine.budget.blocks // 4
+                room = self._store.budget.blocks // 4
             groups[-1].append(index)
             room -= size
         return groups
 
-    async def _load(self, keys: list[int]) -> list[Block]:
-        futures = self._engine.loader.need(self._shelf, keys)
-        for future in reversed(futures):  # the last is likely to land last, so this seldom wakes twice
-            if not future.done():
-                await _landing(future)
-            if future.exception():
-                break
-        self.touch()
-        failure = next((future.exception() for future in futures if future.done() and future.exception()), None)
-        if failure:
-            raise failure
-        return [future.result() for future in futures]
-
     def _in_thread(self, work: Callable[[], U]) -> asyncio.Future[U]:
-        return asyncio.get_running_loop().run_in_executor(self._engine.gatherers, work)
-
-
-async def _landing(future: Future[Block]) -> None:
-    """Waits for a load without the power to cancel it, since other consumers share it."""
-    loop, landed = asyncio.get_running_loop(), asyncio.Event()
-    future.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(landed.set))
-    await landed.wait()
+        return asyncio.get_running_loop().run_in_executor(GATHERERS, work)

@@ -16,6 +16,7 @@ from riffle_server.service.handlers import Handlers
 from riffle_server.service.jobs.pruning import prune
 from riffle_server.service.requests import MAX_REQUEST_BYTES, Stopping
 from riffle_server.service.state import ServerState
+from riffle_server.workers.pool import POOL
 
 if TYPE_CHECKING:  # a private server has none, and starts sooner without them
     from riffle_server.service.standard_services import StandardServices
@@ -95,6 +96,7 @@ async def _tidy(state: ServerState) -> None:
     state.jobs.roll_rates()
     state.jobs.forget_resting()
     state.opener.forget_idle()
+    POOL.end_idle()
     for read in state.reads:
         read.check_access()
 

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from riffle import RecipeError, RiffleError
+from riffle_server.blocks.budget import Budget
+from riffle_server.blocks.store import BlockStore
 from riffle_server.catalog.catalog import Catalog
 from riffle_server.catalog.runners.tasks import Runner
-from riffle_server.delivery.engine import Engine
 from riffle_server.machine import memory_limit
 from riffle_server.recipe.sizes import format_size, parse_size
 from riffle_server.service.access.grants import Access
@@ -28,6 +29,7 @@ from riffle_server.service.read.run_ahead import RunAhead
 from riffle_server.storage.cache.cache import Cache
 from riffle_server.storage.counters import COUNTERS
 from riffle_server.storage.state.store import Store
+from riffle_server.workers.pool import POOL
 
 _MIN_MEMORY = 1 << 20
 MAX_CONSUMERS = 8192
@@ -75,6 +77,7 @@ class Resources:
         return cls(**chosen)
 
     def catalog(self, runner: Runner | None = None) -> Catalog:
+        POOL.budget = Budget(self.memory).workers  # every command that scans comes this way
         store = Store(self.state or str(_user_folder("XDG_STATE_HOME", ".local/state")))
         return Catalog(store, Cache(self.cache, self.disk, store if self.state else None), runner)
 
@@ -91,10 +94,10 @@ class ServerState:
     ) -> None:
         self.recipes, self.access, self.max_consumers = recipes, access or Access(), max_consumers
         self.catalog = resources.catalog()
-        self.engine = Engine(resources.memory, self.catalog.cache, resources.reread)
+        self.blocks = BlockStore(resources.memory, self.catalog.cache, resources.reread, POOL)
         self.jobs = Jobs()
-        self.opener = Opener(self.catalog, self.engine, self.jobs)
-        self.run_ahead = RunAhead(self.engine)
+        self.opener = Opener(self.catalog, self.blocks, self.jobs)
+        self.run_ahead = RunAhead(self.blocks)
         self.replica = secrets.randbits(64)
         self.reads: set[OpenRead] = set()
         self.is_stopping = False
@@ -112,4 +115,4 @@ class ServerState:
     def totals(self) -> tuple[int, ...]:
         """Samples and bytes sent; bytes, requests and retries of storage; blocks decoded."""
         sent, read = self.jobs.totals, COUNTERS
-        return sent.samples, sent.bytes, read.bytes_read, read.requests, read.retries, self.engine.cache.loads
+        return sent.samples, sent.bytes, read.bytes_read, read.requests, read.retries, self.blocks.loads

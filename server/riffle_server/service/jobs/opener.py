@@ -14,10 +14,10 @@ from typing import TypeVar
 
 from riffle import CheckpointError, RecipeError
 from riffle.v1 import riffle_pb2 as pb
+from riffle_server.blocks.store import BlockStore
 from riffle_server.catalog.catalog import Catalog
 from riffle_server.catalog.index.snapshot import Snapshot
 from riffle_server.catalog.runners.tasks import Progress
-from riffle_server.delivery.engine import Engine
 from riffle_server.recipe.node import normal_name
 from riffle_server.recipe.values import Recipe
 from riffle_server.run.changes import naming_every_change
@@ -34,8 +34,8 @@ _MOST_IDLE = 8
 
 
 class Opener:
-    def __init__(self, catalog: Catalog, engine: Engine, jobs: Jobs) -> None:
-        self._catalog, self._engine, self._jobs = catalog, engine, jobs
+    def __init__(self, catalog: Catalog, blocks: BlockStore, jobs: Jobs) -> None:
+        self._catalog, self._blocks, self._jobs = catalog, blocks, jobs
         self._scans = ThreadPoolExecutor(32, "open")
         self._quick = ThreadPoolExecutor(4, "seek")  # apart from the scans, which may take hours
         self._known: dict[tuple[str, bytes], Seeker] = {}  # by scope and identity
@@ -94,7 +94,7 @@ class Opener:
         with self._lock:  # its job may have held on to it while it was forgotten here
             self._known.setdefault((scope, seeker.scanned_recipe.identity), seeker)
             self._used_at[seeker] = time.monotonic()
-        self._engine.shelf(stream.run_order)
+        self._blocks.block_set(stream.run_order)
         return stream
 
     def forget_idle(self) -> None:
@@ -110,7 +110,7 @@ class Opener:
                 if now - self._used_at[seeker] > (_IDLE_SECONDS if number >= len(idle) - _MOST_IDLE else 5):
                     del self._used_at[seeker]
                     self._known = {key: each for key, each in self._known.items() if each is not seeker}
-                    self._engine.forget(seeker.scanned_recipe)
+                    self._blocks.forget(seeker.scanned_recipe)
 
     def _find(self, scope: str, recipe: Recipe, request: pb.Open, saved: Saved | None, progress: Progress) -> Seeker:
         strict = bool(request.identity)

@@ -60,7 +60,7 @@ class _Figures(Collector):
             ("sent_samples", "Samples sent to consumers.", sent.samples),
             ("sent_bytes", "Data sent to consumers.", sent.bytes),
             ("loop_wait_seconds", "Time for which loops waited for data.", sent.waited_seconds),
-            ("blocks_decoded", "Blocks read and decoded.", state.engine.cache.loads),
+            ("blocks_decoded", "Blocks read and decoded.", state.blocks.loads),
             ("storage_read_bytes", "Data read from shards.", COUNTERS.bytes_read),
             ("storage_read_seconds", "Time spent reading shards, over all threads.", COUNTERS.read_seconds),
             ("storage_requests", "Reads of shards that succeeded.", COUNTERS.requests),

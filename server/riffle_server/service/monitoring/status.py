@@ -50,7 +50,7 @@ def _open_first(job: pb.JobStatus) -> tuple[float, str, str, str]:
 
 
 def _load(state: ServerState) -> pb.ServerStatus:
-    blocks, disk = state.engine.cache, state.catalog.cache
+    blocks, disk = state.blocks, state.catalog.cache
     samples, sent, read, requests, retries, decoded = state.rates.per_second(state.totals())
     return pb.ServerStatus(
         version=_version(),

@@ -15,7 +15,7 @@ import numpy as np
 
 from riffle import RecipeError, RiffleError, Unavailable
 from riffle.v1 import riffle_pb2 as pb
-from riffle_server.delivery.producer import SpanProducer
+from riffle_server.delivery.producer import GATHERERS, SpanProducer
 from riffle_server.delivery.replicas import ReplicaAssignment
 from riffle_server.delivery.spans import ConsumerId
 from riffle_server.order.keys import key
@@ -52,7 +52,7 @@ class ReadCall:
         self._state, self._context, self._locate = state, context, locate
         self._protocol: ReadProtocol[Delivery] = ReadProtocol()
         self._changed = asyncio.Event()  # the protocol has taken or given an event
-        self._replies = Replies(context, state.engine.gatherers)
+        self._replies = Replies(context, GATHERERS)
         self._cleanup = contextlib.ExitStack()
         self._ended: asyncio.Future[RiffleError] = asyncio.get_running_loop().create_future()
         self._recipe = pb.RecipeRef()
@@ -138,8 +138,8 @@ class ReadCall:
         is_local = self._context.peer().startswith("unix") and hasattr(os, "memfd_create")
         window = state.run_ahead.flow_window(stream, consumer_id, is_local)
         slots = self._shared_slots(window) if is_local and not window.is_large else None
-        packager = Packager(stream, state.engine.gatherers, slots)
-        producer = self._producer = SpanProducer(state.engine, run_order, mark, consumer_id, packager.package)
+        packager = Packager(stream, GATHERERS, slots)
+        producer = self._producer = SpanProducer(state.blocks, run_order, mark, consumer_id, packager.package)
         self._cleanup.callback(producer.close)
 
         with state.run_ahead.offering(window):
@@ -219,7 +219,7 @@ class ReadCall:
                         self._protocol.gathered(await self._replies.with_heartbeat(gathering))
                     case Send(delivery):
                         consumer.unacknowledged.append(delivery.before)
-                        if warns and self._state.engine.cache.is_full:
+                        if warns and self._state.blocks.is_full:
                             warns = False
                             await self._replies.send(warning=_CACHE_IS_FULL)
                         await self._deliver(delivery)

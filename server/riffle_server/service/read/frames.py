@@ -12,7 +12,7 @@ from riffle._wire.frames import data_header
 from riffle.v1 import checkpoint_pb2
 from riffle.v1 import riffle_pb2 as pb
 from riffle_server.delivery.payload import PayloadReader
-from riffle_server.delivery.producer import Table
+from riffle_server.delivery.producer import PlannedTable
 from riffle_server.delivery.spans import Span
 from riffle_server.order.steps import Mark
 from riffle_server.run.run_order import StreamState
@@ -54,7 +54,7 @@ class Packager:
         self._helpers, self._slots = helpers, slots
         self.slot: int | None = None  # the offset in shared memory that the next span may take
 
-    def package(self, span: Span, tables: list[Table]) -> Delivery:
+    def package(self, span: Span, tables: list[PlannedTable]) -> Delivery:
         steps, after = span.steps, span.after
         message = pb.Span(
             first_step=span.before.step,

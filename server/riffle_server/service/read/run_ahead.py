@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from riffle import RecipeError, Unavailable
-from riffle_server.delivery.engine import Engine, mean_sample_bytes
+from riffle_server.blocks.budget import mean_sample_bytes
+from riffle_server.blocks.store import BlockStore
 from riffle_server.delivery.spans import ConsumerId
 from riffle_server.order.samples import MAX_SPAN_POSITIONS
 from riffle_server.recipe.sizes import format_size
@@ -54,8 +55,8 @@ class FlowWindow:
 
 
 class RunAhead:
-    def __init__(self, engine: Engine) -> None:
-        self._budget, self._cache = engine.budget, engine.cache
+    def __init__(self, blocks: BlockStore) -> None:
+        self._budget, self._blocks = blocks.budget, blocks
         self.reserved = 0
         self._offered = 0
 
@@ -106,4 +107,4 @@ class RunAhead:
 
     def _add(self, size: int) -> None:
         self.reserved += size
-        self._cache.lent = max(0, self.reserved - self._budget.run_ahead)
+        self._blocks.lent = max(0, self.reserved - self._budget.run_ahead)

@@ -10,14 +10,11 @@ import shutil
 import threading
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-import pyarrow as pa
-
 from riffle import DataError, RiffleError, Unavailable
-from riffle_server.storage.cache.spill import DiskFault, write_and_map
 from riffle_server.storage.state.folder import ABANDONED_SECONDS, TEMPORARY, Folder
 from riffle_server.storage.state.framing import frame, unframe
 from riffle_server.storage.state.store import Store
@@ -25,7 +22,6 @@ from riffle_server.storage.state.store import Store
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-MOST_MAPS = 30_000  # Linux allows a process 65,530 in all
 _ENTRY = re.compile(r"[\w-]+/[0-9a-f]{1,2}/[0-9a-f]+", re.A)
 _SURVEY_SECONDS = 300  # other processes add and remove entries too
 _SHARED_REST_SECONDS = 60  # without it, every entry would wait out the same failure of the store
@@ -50,7 +46,6 @@ class Cache:
         self._sizes: OrderedDict[str, int] = OrderedDict()  # least recently used first
         self._entry_bytes = 0
         self._spill_bytes = 0
-        self._maps = 0
         self._released: deque[int] = deque()  # the collector may end a spill in a thread that holds the lock
         self._warned: set[str] = set()
         self._surveyed = threading.Event()
@@ -67,12 +62,9 @@ class Cache:
         return self._entry_bytes + self.spilled
 
     def room(self) -> int:
-        """How many more bytes can be spilled."""
+        """How many more bytes can be spilled before entries must make way."""
         self._surveyed.wait()
-        room = self.limit - self.used
-        with contextlib.suppress(OSError):
-            room = min(room, shutil.disk_usage(self.folder).free)
-        return max(0, room) if self._maps < MOST_MAPS else 0
+        return max(0, min(self.limit - self.used, self._free()))
 
     def has(self, kind: str, key: str) -> bool:
         """Does not read the entry, so `get` may still find it damaged."""
@@ -99,28 +91,34 @@ class Cache:
 
         return any([self._put_local(_name(kind, key), data), self._ask_shared(share)])
 
-    def spill(self, batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> list[pa.RecordBatch]:
-        """The same batches, mapped from disk. They count as used until their last buffer is gone."""
+    @contextlib.contextmanager
+    def reserving(self, size: int) -> Iterator[None]:
+        """Room for `size` bytes of a spill, meanwhile."""
         self._surveyed.wait()
-        reserved = 0
-
-        def reserve(size: int) -> None:
-            nonlocal reserved
-            with self._lock:
-                if self._entry_bytes + self._settle_spills() + size - reserved > self.limit:
-                    raise DiskFault(f"it has reached its limit of {self.limit:,} bytes")
-                self._spill_bytes += size - reserved
-                reserved = size
-
+        with self._lock:
+            fits = self._entry_bytes + self._settle_spills() + size <= self.limit
+            self._spill_bytes += size * fits
+        if not fits:
+            raise self.full(f"it has reached its limit of {self.limit:,} bytes")
         try:
-            with self._lock:
-                self._settle_spills()
-                if self._maps >= MOST_MAPS:
-                    raise DiskFault(f"it holds {MOST_MAPS:,} mapped files, the most that is safe")
-                self._maps += 1
-            return write_and_map(self.folder, batches, schema, reserve, lambda: self._released.append(reserved))
-        except DiskFault as fault:
-            raise CacheFull(self._warn_full(str(fault))) from None
+            yield
+        finally:
+            self._released.append(size)
+
+    def full(self, cause: str) -> CacheFull:
+        """Warns, the first time."""
+        message = (
+            f"The cache {self.folder} can take no more: {cause}. Reading goes on, but more slowly. "
+            "Free some space, raise --disk, or move the cache with --cache."
+        )
+        self._warn_once("full", message)
+        return CacheFull(message)
+
+    def _free(self) -> int:
+        try:
+            return shutil.disk_usage(self.folder).free
+        except OSError:  # the folder is yet to be made
+            return self.limit
 
     def _get_local(self, name: str) -> bytes | None:
         path = self._root / name
@@ -148,21 +146,21 @@ class Cache:
             fits = len(framed) + self._settle_spills() <= self.limit
             if fits:
                 self._resize(name, len(framed))
-            evicted = self._evict()
+            evicted = self._evict(self.limit)
         self._unlink(evicted)
         if not fits:
-            self._warn_full(f"it has reached its limit of {self.limit:,} bytes")
+            self.full(f"it has reached its limit of {self.limit:,} bytes")
             return False
         try:
             self._files.save(str(self._root / name), framed, durable=False)
         except OSError as error:
             with self._lock:
                 self._resize(name, None)
-            self._warn_full(error.strerror or str(error))
+            self.full(error.strerror or str(error))
             return False
         with self._lock:  # another thread may have evicted it before it was there to remove
             self._resize(name, len(framed))
-            evicted = self._evict()
+            evicted = self._evict(self.limit)
         self._unlink(evicted)
         return True
 
@@ -183,7 +181,6 @@ class Cache:
     def _settle_spills(self) -> int:
         while self._released:
             self._spill_bytes -= self._released.popleft()
-            self._maps -= 1
         return self._spill_bytes
 
     def _resize(self, name: str, size: int | None) -> None:
@@ -192,9 +189,9 @@ class Cache:
         if size is not None:
             self._sizes[name] = size
 
-    def _evict(self) -> list[str]:
+    def _evict(self, limit: int) -> list[str]:
         evicted = []
-        while self._sizes and self._entry_bytes + self._settle_spills() > self.limit:
+        while self._sizes and self._entry_bytes + self._settle_spills() > limit:
             evicted.append(next(iter(self._sizes)))
             self._resize(evicted[-1], None)
         return evicted
@@ -221,18 +218,10 @@ class Cache:
                     if name not in known and name not in self._sizes:
                         self._resize(name, size)
                         self._sizes.move_to_end(name, last=False)
-                evicted = self._evict()
+                evicted = self._evict(self.limit)
             self._unlink(evicted)
         finally:
             self._surveyed.set()
-
-    def _warn_full(self, cause: str) -> str:
-        message = (
-            f"The cache {self.folder} can take no more: {cause}. Reading goes on, but more slowly. "
-            "Free some space, raise --disk, or move the cache with --cache."
-        )
-        self._warn_once("full", message)
-        return message
 
     def _warn_once(self, topic: str, message: str) -> None:
         with self._lock:

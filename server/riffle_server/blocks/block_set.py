@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from riffle import DataError
 from riffle_server.blocks.block import Block, Columns
-from riffle_server.delivery.in_place import InPlace
 from riffle_server.order.keys import Ints
 from riffle_server.order.samples import Samples
 from riffle_server.order.steps import Mark
@@ -25,8 +25,8 @@ _BLOCK_BITS = 32
 
 
 @dataclass(eq=False, slots=True)
-class Claim:
-    """The stretch of a course that one consumer is about to read."""
+class Reservation:
+    """The stretch of a run that one consumer is about to read."""
 
     run_order: RunOrder
     head: Mark
@@ -44,23 +44,23 @@ class Needs(NamedTuple):
     rows: Ints
 
 
-class Shelf:
+class BlockSet:
     """A key is a block's number and, where each pass has its own version of a block, the pass above it."""
 
     def __init__(self, scanned_recipe: ScannedRecipe, single_source: bool, seed: int, reread: bool) -> None:
         self.scanned_recipe, self.seed = scanned_recipe, seed
         schemas = scanned_recipe.columns(single_source)
         self.columns = list(map(Columns, schemas)) if single_source else [Columns(schemas[0])] * len(schemas)
-        self.in_place = InPlace(scanned_recipe, self.columns)
         self._by_pass = reread or (scanned_recipe.recipe.pack is not None and not scanned_recipe.evaluation)
         self.size = sum(snapshot.size for snapshot in scanned_recipe.snapshots)
         self.has_mapped_blocks = not scanned_recipe.recipe.pack and any(
             map(scanned_recipe.is_mapped, range(len(scanned_recipe.sources)))
         )
-        self.blocks: dict[int, Block] = {}  # changed by the cache, under its lock. Anyone may look a block up
-        self.claims: set[Claim] = set()  # changed on the event loop, so threads read a copy
+        self.blocks: dict[int, Block] = {}  # changed by the store, under its lock. Anyone may look a block up
+        self.reservations: set[Reservation] = set()  # changed on the event loop, so threads read a copy
         self.when_full = asyncio.Lock()  # blocks that found no room are outside the budget, so consumers take turns
         self.is_forgotten = False
+        self.loaded_at = 0.0
 
     def needs(self, run_order: RunOrder, samples: Samples) -> Needs:
         blocks, rows = samples.addresses >> ROW_BITS, samples.addresses & ROW_MASK
@@ -81,11 +81,24 @@ class Shelf:
         source, block = self.locate(key)
         return int(self.scanned_recipe.snapshots[source].block_bytes[block])
 
+    def columns_of(self, key: int) -> Columns:
+        return self.columns[self.locate(key)[0]]
+
+    def is_mapped(self, key: int) -> bool:
+        return self.has_mapped_blocks and self.scanned_recipe.is_mapped(self.locate(key)[0])
+
     def read(self, key: int) -> Iterator[pa.RecordBatch]:
         source, block = self.locate(key)
         packed = self.scanned_recipe.recipe.pack is not None
         packing_key = self.scanned_recipe.packing_key(self.seed, source, block, key >> _BLOCK_BITS) if packed else None
         return self.scanned_recipe.read(source, block, self.columns[source].schema, packing_key)
+
+    def check_rows(self, key: int, rows: int) -> None:
+        source, block = self.locate(key)
+        snapshot = self.scanned_recipe.snapshots[source]
+        if rows != snapshot.block_samples[block]:
+            path = snapshot.reader.path(snapshot.reader.blocks.parts_of(snapshot.block_numbers[block])[0][0])
+            raise DataError(f"{path} no longer gives the samples that its scan found. Restore the file.")
 
     def check_mapped(self, keys: Iterable[int]) -> None:
         """Raises if a file has been written to under the views that were just read."""
@@ -96,30 +109,30 @@ class Shelf:
 
     def keeps_spares(self, room: int) -> bool:
         """Whether a block that no consumer is about to read is likely to be read again while it is still held."""
-        claims = list(self.claims)
-        if (self.size <= room and not self._by_pass) or not claims:
+        held = list(self.reservations)
+        if (self.size <= room and not self._by_pass) or not held:
             return True
         # Not if all the consumers of the job are here and keep together, since then nobody comes by later.
         since = time.monotonic() - STALLED_SECONDS
-        together = all(each.in_order and each.consumers <= len(claims) and each.active_at > since for each in claims)
-        return not together or len(list(self._claimed_stretches())) > 1
+        together = all(each.in_order and each.consumers <= len(held) and each.active_at > since for each in held)
+        return not together or len(list(self._reserved_stretches())) > 1
 
     def spare_keys(self) -> list[int]:
         """The blocks that no active consumer is about to read, oldest first."""
         wanted: set[int] = set()
-        for run_order, head, tail in self._claimed_stretches():
+        for run_order, head, tail in self._reserved_stretches():
             first, last = run_order.drawn(head), run_order.drawn(tail)
             for number, blocks in run_order.order.blocks_in_use(first, np.maximum(first, last)):
                 above = number << _BLOCK_BITS if self._by_pass else 0
                 wanted.update(map(above.__or__, blocks.tolist()))
         return [key for key in self.blocks if key not in wanted]
 
-    def _claimed_stretches(self) -> Iterator[tuple[RunOrder, Mark, Mark]]:
-        """Overlapping claims are joined, so that a thousand ranks cost no more than one."""
+    def _reserved_stretches(self) -> Iterator[tuple[RunOrder, Mark, Mark]]:
+        """Overlapping reservations are joined, so that a thousand ranks cost no more than one."""
         since = time.monotonic() - STALLED_SECONDS
-        claims = [(claim.run_order, claim.head, claim.tail) for claim in list(self.claims) if claim.active_at > since]
+        active = [(each.run_order, each.head, each.tail) for each in list(self.reservations) if each.active_at > since]
         joined: list[tuple[RunOrder, Mark, Mark]] = []
-        for run_order, head, tail in sorted(claims, key=lambda claim: (id(claim[0]), claim[1].position)):
+        for run_order, head, tail in sorted(active, key=lambda each: (id(each[0]), each[1].position)):
             if tail.position < head.position:  # an evaluation that starts again
                 yield from ((run_order, head, head), (run_order, run_order.origin, tail))
             elif joined and joined[-1][0] is run_order and head.position <= joined[-1][2].position:

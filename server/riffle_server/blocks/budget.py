@@ -1,0 +1,71 @@
+"""How --memory is divided, and how much of it a run needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from riffle import RecipeError
+from riffle_server.order.steps import Mark
+from riffle_server.recipe.sizes import format_size
+from riffle_server.run.run_order import RunOrder
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    """In bytes."""
+
+    memory: int
+
+    @property
+    def blocks(self) -> int:
+        return self.memory * 3 // 4
+
+    @property
+    def decoding(self) -> int:
+        return self.memory // 8
+
+    @property
+    def run_ahead(self) -> int:
+        """Spans on their way to all consumers together."""
+        return self.memory // 8
+
+    @property
+    def prefetch(self) -> int:
+        """How far past its consumers a job's blocks are decoded, in bytes of samples. They count as blocks."""
+        return min(self.memory // 8, 256 << 20)
+
+    @property
+    def workers(self) -> int:
+        """What worker processes may take. It is the blocks' while they do not."""
+        return self.memory // 4
+
+    def check_fit(self, run_order: RunOrder, disk: int) -> None:
+        scanned_recipe = run_order.scanned_recipe
+        needed = window_bytes(run_order)
+        largest = max(int(snapshot.block_bytes.max(initial=0)) for snapshot in scanned_recipe.snapshots)
+        if needed > self.blocks + disk or largest > max(self.blocks, disk):
+            raise RecipeError(
+                f"{scanned_recipe.recipe.name}: its shuffle windows hold {format_size(needed)} at once, "
+                f"in blocks of up to {format_size(largest)}, but the server has {format_size(self.blocks)} of "
+                f"--memory for blocks and {format_size(disk)} of --disk. Raise one of them (RIFFLE_MEMORY or "
+                "RIFFLE_DISK for a private server), or lower `shuffle: {window: ...}`."
+            )
+
+
+def window_bytes(run_order: RunOrder) -> int:
+    """The decoded bytes that a run holds at once."""
+    scanned_recipe = run_order.scanned_recipe
+    held = ((member.source, member.window) for member in run_order.members if member.source is not None)
+    return sum(
+        scanned_recipe.window_bytes(source, window) for source, window in held if not scanned_recipe.is_mapped(source)
+    )
+
+
+def mean_sample_bytes(run_order: RunOrder, mark: Mark) -> int:
+    weights = zip(run_order.members, run_order.timeline.stretch(mark.phase).weights, strict=True)
+    sizes = [
+        (run_order.scanned_recipe.sample_bytes(each.source), weight)
+        for each, weight in weights
+        if each.source is not None
+    ]
+    return max(1, sum(size * weight for size, weight in sizes) // sum(weight for _, weight in sizes))
