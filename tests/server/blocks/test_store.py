@@ -95,6 +95,16 @@ def test_a_window_past_the_memory_goes_to_disk_and_is_still_decoded_once(data, t
     assert 0 < run.most_disk <= 24 * MIB
 
 
+def test_a_cache_folder_full_of_old_entries_makes_room_for_blocks(data, tmp_path, expected):
+    earlier = Cache(tmp_path / "cache", 24 * MIB)
+    for number in range(100):
+        earlier.put("tokens", f"{number:02x}", bytes(MIB // 4))
+    run = Run(data, tmp_path, 6 * MIB, 24 * MIB)
+    assert run.take([run.producer()], BLOCKS - 10) == expected[: ROWS - 640]
+    assert run.store.loads <= BLOCKS
+    assert 0 < run.most_disk <= 24 * MIB
+
+
 def test_what_workers_hold_is_taken_from_the_blocks(data, tmp_path, expected):
     pool = WorkerPool()
     run = Run(data, tmp_path, 16 * MIB, 24 * MIB, workers=pool)

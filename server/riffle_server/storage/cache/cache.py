@@ -93,13 +93,20 @@ class Cache:
 
     @contextlib.contextmanager
     def reserving(self, size: int) -> Iterator[None]:
-        """Room for `size` bytes of a spill, meanwhile."""
+        """Room for `size` bytes of a spill, meanwhile. The least recently used entries make way, if that is enough."""
         self._surveyed.wait()
+        free = self._free()
         with self._lock:
-            fits = self._entry_bytes + self._settle_spills() + size <= self.limit
+            spilled = self._settle_spills()
+            limit = min(self.limit, spilled + self._entry_bytes + free)
+            fits = spilled + size <= limit
             self._spill_bytes += size * fits
+            evicted = self._evict(limit)
+        self._unlink(evicted)
         if not fits:
-            raise self.full(f"it has reached its limit of {self.limit:,} bytes")
+            raise self.full(
+                f"it has reached its limit of {limit:,} bytes" if limit == self.limit else "the disk is full"
+            )
         try:
             yield
         finally:

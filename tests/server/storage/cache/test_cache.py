@@ -63,3 +63,25 @@ def test_an_unusable_folder_and_store_warn_once_each(tmp_path, caplog):
     assert (cache.get("scan", "a"), cache.has("scan", "a"), cache.used) == (None, False, 0)
     full, shared = caplog.messages
     assert str(cache.folder) in full and "--disk" in full and "--state" in shared
+
+
+def test_the_oldest_entries_make_way_for_a_spill_but_not_for_one_that_cannot_fit(tmp_path):
+    cache = Cache(tmp_path, 3500)
+    for key in "abc":
+        cache.put("scan", key, bytes(1000))
+    with cache.reserving(1000):
+        with pytest.raises(CacheFull, match="--disk"), cache.reserving(2600):
+            pass
+        assert [key for key in "abc" if cache.has("scan", key)] == ["b", "c"]
+        assert cache.spilled == 1000
+    assert cache.spilled == 0
+
+
+def test_entries_also_make_way_when_the_disk_fills_before_the_limit_is_reached(tmp_path, monkeypatch):
+    cache = Cache(tmp_path, 1 << 30)
+    for key in "abc":
+        cache.put("scan", key, bytes(1000))
+    usage = shutil.disk_usage(tmp_path)._replace(free=100)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with cache.reserving(1500):
+        assert [key for key in "abc" if cache.has("scan", key)] == ["c"]
