@@ -3,10 +3,19 @@
 import os
 import sys
 
+_LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
+
+
+def _use_all_cores_of_job() -> None:
+    """A launcher may bind each rank to cores of its own, but the server that one of them starts works for all."""
+    if hasattr(os, "sched_setaffinity") and (len(os.sched_getaffinity(0)) == 1 or os.environ.keys() & _LOCAL_RANKS):
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))  # the kernel keeps to the cpuset of the job or container
+
 
 def main() -> None:
     if os.fork():  # the client waits for this process, and so leaves no zombie
         os._exit(0)
+    _use_all_cores_of_job()  # before any module counts them
 
     import asyncio
     import logging

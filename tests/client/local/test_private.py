@@ -156,3 +156,17 @@ def test_a_bad_setting_is_named_and_leaves_nothing_behind(machine, monkeypatch):
     with pytest.raises(riffle.RecipeError, match=r"private server cannot start.*RIFFLE_MEMORY.*lots"):
         riffle.Stream("anything", 4)
     assert machine.leftovers() == []
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="ranks cannot be bound to cores here")
+def test_a_rank_that_is_bound_to_one_core_starts_it_on_all(machine, tmp_path):
+    cores = os.sched_getaffinity(0)
+    (tmp_path / "a.jsonl").write_text('{"id": 1}\n')
+    recipe = write_recipe(tmp_path / "mix.yaml", {"sources": [tmp_path / "a.jsonl"]})
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        rank = machine.start_rank(recipe)
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert rank.stdout.readline() == "1\n"
+    assert os.sched_getaffinity(machine.server().pid) >= cores
