@@ -45,5 +45,5 @@ def use_small_blocks(monkeypatch, size):
     """Makes small files have many pieces, and hands them over a few bytes at a time."""
     for module in ("text_file", "csv_records", "json_array"):
         monkeypatch.setattr(f"riffle_server.formats.text.{module}.BLOCK_BYTES", size)
-    for module in ("compression", "text.text_file"):
-        monkeypatch.setattr(f"riffle_server.formats.{module}.CHUNK_BYTES", 7)
+    monkeypatch.setattr("riffle_server.formats.compression.CHUNK_BYTES", 7)
+    monkeypatch.setattr("riffle_server.formats.text.text_file._HEAD_BYTES", 32)

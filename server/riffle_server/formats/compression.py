@@ -60,6 +60,10 @@ class Content:
         self._chunks = self._decompress(stored) if compression else stored
         self._chunk = io.BytesIO()
 
+    def __iter__(self) -> Iterator[bytes]:
+        """The rest, in chunks."""
+        return iter(lambda: self.read(CHUNK_BYTES), b"")
+
     def read(self, most: int) -> bytes:
         """The next bytes: fewer than `most` only at the end."""
         parts = [self._chunk.read(most)]

@@ -19,17 +19,12 @@ from typing import Any
 import yaml
 
 from riffle import RecipeError
+from riffle_server.recipe.encoding import byte_order_mark, detect_encoding
 
 MAX_BYTES = 64 << 20
 MAX_DEPTH = 40
 MAX_VALUES = 2_000_000  # once aliases are expanded; a long text counts as several
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _DIGITS = r"(?:0|[1-9](?:_?[0-9]){0,40})"  # no leading zeros: 007 is a code
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}")
@@ -56,13 +51,8 @@ class Item:
 
 def decode_text(raw: bytes) -> str:
     """The text of a recipe or manifest, however an editor saved it, with lines that end in a line feed."""
-    encoding = next((name for bom, name in _BOMS if raw.startswith(bom)), None)
-    if encoding is None and b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    try:
-        text = raw.decode(encoding or "utf-8-sig", "replace" if encoding else "strict")
-    except UnicodeDecodeError:
-        text = raw.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
+    raw = raw.removeprefix(codecs.BOM_UTF8)  # an editor may have saved the rest in another encoding
+    text = raw.decode(byte_order_mark(raw)[1] or detect_encoding(raw) or "cp1252", "replace")
     return re.sub(r"\r+\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a")
 
 

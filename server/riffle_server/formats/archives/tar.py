@@ -6,7 +6,7 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from riffle_server.formats.compression import CHUNK_BYTES, Content
+from riffle_server.formats.compression import Content
 from riffle_server.formats.limits import MAX_ROW_BYTES
 
 MAX_HEADER_BYTES = 16 << 20
@@ -47,9 +47,8 @@ def _check_end(content: Content, header: bytes) -> None:
     """`tarfile` takes a damaged header for the end. Reading on also makes a decompressor verify its checksum."""
     if any(header):
         raise ValueError(f"there is no sound tar header at byte {content.position - len(header):,}")
-    while rest := content.read(CHUNK_BYTES):
-        if rest.count(0) != len(rest):
-            raise ValueError("it goes on after its end mark (join archives with `tar --concatenate`, not `cat`)")
+    if any(rest.count(0) != len(rest) for rest in content):
+        raise ValueError("it goes on after its end mark (join archives with `tar --concatenate`, not `cat`)")
 
 
 class _Headers:

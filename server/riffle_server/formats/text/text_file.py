@@ -5,15 +5,15 @@ from __future__ import annotations
 import codecs
 import re
 from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
 from riffle import DataError
-from riffle_server.formats.compression import CHUNK_BYTES, Content
+from riffle_server.formats.compression import Content
 from riffle_server.formats.isolation import LONG_TEXT_BYTES, require_worker
 from riffle_server.formats.limits import MAX_ROW_BYTES
 from riffle_server.order.constants import BLOCK_BYTES
+from riffle_server.recipe.encoding import UNMARKED_UTF16, byte_order_mark, detect_encoding
 from riffle_server.storage.files import File
 
 # Given text that starts at a record, finds the first edge between records past BLOCK_BYTES, or None if the text ends
@@ -22,16 +22,9 @@ FindEdge = Callable[[bytearray], int | None]
 
 LINE_END = re.compile(rb"\n|\r(?=[^\n])")
 
+_HEAD_BYTES = 4096
 _SKIP_BYTES = 1 << 20
 _CHARACTER_START = re.compile(rb"[^\x80-\xbf\n]")  # nor between the two bytes of a line end
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
-_UNMARKED = {rb"(?:[^\0]\0){4}": "utf-16-le", rb"(?:\0[^\0]){4}": "utf-16-be"}
 _NOT_TEXT = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a zip archive or a workbook. Unpack it, or save it as CSV",
     rb"\x04\x22\x4d\x18": "compressed with bzip2, xz or lz4. Use gzip or zstd",
@@ -80,13 +73,14 @@ class TextFile:
         if self.content.compression in ("bz2", "xz"):
             raise DataError(f"{self.path} is not text: it is compressed with bzip2, xz or lz4. Use gzip or zstd.")
         self.skipped = 0  # bytes of UTF-8 before the first record
-        head, chunks = self.content.read(32), iter(partial(self.content.read, CHUNK_BYTES), b"")
+        head, chunks = self.content.read(_HEAD_BYTES), iter(self.content)
         for pattern, what in _NOT_TEXT.items():
             if re.match(pattern, head):
                 raise DataError(f"{self.path} is not text: it is {what}.")
-        mark = next((mark for mark in _MARKS if head.startswith(mark)), b"")
-        unmarked = next((name for pattern, name in _UNMARKED.items() if re.match(pattern, head)), "utf-8")
-        self.encoding = _MARKS.get(mark) or self._stated_encoding or unmarked
+        mark, marked = byte_order_mark(head)
+        self.encoding = (
+            marked or self._stated_encoding or (UNMARKED_UTF16.match(head) and detect_encoding(head)) or "utf-8"
+        )
         self.can_be_entered = not self.content.compression and bool(_STATELESS.fullmatch(self.encoding))
         self._chunks = self._transcode(chain([head[len(mark) :]], chunks))
         self._buffer = bytearray()

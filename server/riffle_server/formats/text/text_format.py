@@ -6,7 +6,6 @@ import codecs
 import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
@@ -17,6 +16,7 @@ from riffle_server.formats.compression import MAX_WINDOW, Content
 from riffle_server.formats.isolation import LONG_TEXT_BYTES, require_worker
 from riffle_server.formats.options import bad_option
 from riffle_server.formats.text.text_file import Run, TextFile, WrongEncoding
+from riffle_server.recipe.encoding import detect_encoding
 
 COMMON_OPTIONS = ("encoding", "max_window")
 
@@ -61,15 +61,13 @@ class TextFormat(Format):
     def scan(self, shard: Shard) -> Scan:
         try:
             return self._scan(shard, self._encoding)
-        except WrongEncoding as error:
+        except WrongEncoding:
             if self._encoding or not self.may_be_windows_1252:
                 raise
-            if any(_NOT_WESTERN.search(chunk) for chunk in iter(partial(Content(shard.file).read, 1 << 20), b"")):
+            chunks = Content(shard.file, max_window=self._max_window)
+            if any(_NOT_WESTERN.search(chunk) or not detect_encoding(chunk) for chunk in chunks):
                 raise
-            try:
-                return self._scan(shard, "cp1252")
-            except WrongEncoding:
-                raise error from None
+        return self._scan(shard, "cp1252")
 
     def read(self, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         path, rows = shard.file.path, 0
