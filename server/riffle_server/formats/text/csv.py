@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
 from typing import Any, ClassVar
 
 import pyarrow as pa
@@ -23,7 +22,6 @@ from riffle_server.formats.text.text_format import COMMON_OPTIONS, TextFormat, T
 
 _OPTIONS = ("delimiter", "quote", "header", "skip_rows", "column_names", "types", "decimal", "nulls")
 _TOTALS = re.compile(r"((Grand|GRAND) (?i:totals?)|Totals?|TOTALS?|Sum|SUM):?")
-_dialect = lru_cache(Dialect)  # keeps its compiled patterns
 
 
 class _ReadWithoutQuotes(Exception):
@@ -71,7 +69,7 @@ class Csv(TextFormat):
             raise
 
     def runs(self, text: TextFile, details: Mapping[str, Any]) -> Iterator[Run]:
-        return text.runs(_dialect(*details["dialect"]).find_edge)
+        return text.runs(Dialect(*details["dialect"]).find_edge)
 
     def parse(self, path: str, data: pa.Buffer, scan: Scan, columns: Sequence[str]) -> pa.Table:
         """Takes the types from `scan.schema`, so a column that is text there comes as it was written."""
@@ -79,7 +77,7 @@ class Csv(TextFormat):
         indexes = {name: index for index, name in enumerate(names)}
         schema = pa.schema([scan.schema.field(column) for column in dict.fromkeys(columns)])
         wanted = [indexes[column] for column in schema.names]
-        splitter = Splitter(path, _dialect(*scan.details["dialect"]), len(names))
+        splitter = Splitter(path, Dialect(*scan.details["dialect"]), len(names))
         if scan.details["tidy"]:
             cells = splitter.split_tidy(data, wanted)
         else:
@@ -183,12 +181,24 @@ class _Columns:
         grouped = self._cells.first_grouped(cells) if self._has_semicolons and "float" in kinds else None
         if grouped is not None:
             kinds = kinds - {"float"} | {"grouped"}
-        if "text" not in kinds and name not in self._questions:
-            if "missing" in kinds:
-                self._questions[name] = self._question_about_missing(run, name, cells)
-            elif "ambiguous" in kinds or grouped is not None:
-                row = self._cells.first_ambiguous(cells) if grouped is None else grouped
-                self._questions[name] = self._question_about_decimals(run, row, name, cells)
+        if "text" in kinds or name in self._questions or not kinds & {"missing", "ambiguous", "grouped"}:
+            return kinds
+        if "missing" in kinds:
+            row = self._cells.first_missing(cells)
+            value = cells[row].as_py().strip()
+            doubt = "may stand for a missing value, or make the whole column text"
+            fix = f"`nulls: [{spelled(value)}]`"
+        else:
+            row = self._cells.first_ambiguous(cells) if grouped is None else grouped
+            value = cells[row].as_py()[:60]
+            doubt = "may have a decimal mark or a thousands separator, or be text"
+            fix = '`decimal` to "," or "."'
+        self._questions[name] = self._splitter.error_at(
+            run,
+            row,
+            f"{value!r} in column {name!r} {doubt}. Set the format's option {fix}, "
+            f"or `types: {{{spelled(name)}: string}}`",
+        )
         return kinds
 
     def _fits(self, cells: pa.Array, type: pa.DataType) -> bool:
@@ -206,24 +216,6 @@ class _Columns:
             row,
             f"{cells[row].as_py()[:60]!r} in column {name!r} is not of type {type}. Fix it, change the format's "
             "option `types`, or list it in `nulls` if it marks a missing value",
-        )
-
-    def _question_about_missing(self, run: Run, name: str, cells: pa.Array) -> DataError:
-        row = self._cells.first_missing(cells)
-        mark = cells[row].as_py().strip()
-        return self._splitter.error_at(
-            run,
-            row,
-            f"{mark!r} in column {name!r} may stand for a missing value, or make the whole column text. Set the "
-            f"format's option `nulls: [{spelled(mark)}]`, or `types: {{{spelled(name)}: string}}`",
-        )
-
-    def _question_about_decimals(self, run: Run, row: int, name: str, cells: pa.Array) -> DataError:
-        return self._splitter.error_at(
-            run,
-            row,
-            f"{cells[row].as_py()[:60]!r} in column {name!r} may have a decimal mark or a thousands separator, or be "
-            f'text. Set the format\'s option `decimal` to "," or ".", or set `types: {{{spelled(name)}: string}}`',
         )
 
     def _question_about_totals(self, run: Run, row: int, columns: list[pa.Array]) -> DataError | None:

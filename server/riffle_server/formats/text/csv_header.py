@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from itertools import count, islice
 from typing import NamedTuple
 
@@ -20,8 +19,7 @@ _NUMBER = re.compile(rb"\s*-?\d+([.,]\d+)?\s*")
 _YEAR = re.compile(rb"\s*(19|20)\d\d\s*")
 
 
-@dataclass(frozen=True, slots=True)
-class HeaderOptions:
+class HeaderOptions(NamedTuple):
     delimiter: str | None
     header: bool | None  # None: there is one, unless it looks like data
     skip_rows: int | None  # lines above the header
@@ -34,32 +32,18 @@ class Header(NamedTuple):
     stop: int  # where the data starts
 
 
-class _Reading(NamedTuple):
-    """The head of the file under one dialect."""
-
-    dialect: Dialect
-    records: list[Record]  # from the header on, without blank ones
-
-    @property
-    def merit(self) -> tuple[bool, int, int]:
-        width = len(self.records[0].cells) if self.records else 0
-        agreeing = sum(len(record.cells) == width for record in self.records[1:])
-        return width > 1, agreeing, width
-
-
 def find_header(path: str, head: bytes, usual: Dialect, options: HeaderOptions) -> Header:
     start, delimiters = 0, options.delimiter or usual.delimiter + _DELIMITERS.replace(usual.delimiter, "")
     if stated := re.match(rb'"?sep=([\t -~])"?[,;\t]*(\r\n?|\n)', head):
         start, delimiters = stated.end(), options.delimiter or stated[1].decode()
     if options.skip_rows is not None:
         start = sum(map(len, head.splitlines(keepends=True)[: options.skip_rows]))
-    body, readings = head[start:], []
+    body = head[start:]
     has_header = options.header or (options.header is None and not options.column_names)
-    for delimiter in delimiters:
-        if delimiter == delimiters[0] or body.find(delimiter.encode(), 0, 1 << 16) >= 0:
-            dialect = replace(usual, delimiter=delimiter)
-            readings.append(_read(body, dialect, find_title=has_header and options.skip_rows is None))
-    dialect, records = max(readings, key=lambda reading: (reading.merit[0], reading.merit[0] and reading.merit))
+    find_title = has_header and options.skip_rows is None
+    present = [it for it in delimiters if it == delimiters[0] or it.encode() in body[: 1 << 16]]
+    readings = (_read(body, Dialect(delimiter, usual.quote), find_title) for delimiter in present)
+    dialect, records = max(readings, key=lambda reading: _merit(reading[1]))
     if not records:
         return Header(dialect, list(options.column_names), start)
     first, rows = records[0], records[1:]
@@ -88,13 +72,20 @@ def column_names(cells: Sequence[str]) -> list[str]:
     return list(names)
 
 
-def _read(body: bytes, dialect: Dialect, find_title: bool) -> _Reading:
+def _read(body: bytes, dialect: Dialect, find_title: bool) -> tuple[Dialect, list[Record]]:
+    """The first records from the header on, without blank ones."""
     records = _sample(body, dialect)
     first = _title_length(records) if find_title else 0
     kept = [record for record in records[first:] if record.filled]
     if not dialect.spaced and _spaced_share(kept[:1]) == 1 and _spaced_share(kept[1:]) >= 0.5:
-        return _read(body, replace(dialect, spaced=True), find_title)
-    return _Reading(dialect, kept)
+        return _read(body, Dialect(dialect.delimiter, dialect.quote, spaced=True), find_title)
+    return dialect, kept
+
+
+def _merit(records: list[Record]) -> tuple[int, ...]:
+    """How many rows have the header's width, and then that width. Any table beats a single column."""
+    width = len(records[0].cells) if records else 0
+    return (sum(len(record.cells) == width for record in records[1:]), width) if width > 1 else ()
 
 
 def _spaced_share(records: list[Record]) -> float:

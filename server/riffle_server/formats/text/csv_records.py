@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from riffle_server.formats.text.text_file import LINE_END
@@ -25,11 +23,20 @@ class Record(NamedTuple):
         return sum(bool(cell.strip(b" \t")) for cell in self.cells)
 
 
-@dataclass(frozen=True)
 class Dialect:
-    delimiter: str
-    quote: str  # empty if quotes are ordinary characters
-    spaced: bool = False  # a space after a delimiter belongs to it
+    """`quote` is empty if quotes are ordinary characters. If `spaced`, a space after a delimiter belongs to it."""
+
+    def __init__(self, delimiter: str, quote: str, spaced: bool = False) -> None:
+        self.delimiter, self.quote, self.spaced = delimiter, quote, spaced
+        d, q = re.escape(delimiter), re.escape(quote)
+        cell_start = rf"(?:(?<![^{d}\r\n])|(?<={d} ))" if spaced else rf"(?<![^{d}\r\n])"
+        in_quotes = f"{q}[^{q}]*+(?:{q}{q}[^{q}]*+)*+{q}" if quote else "(?!)"
+        quoted_cell = rf"{cell_start}{in_quotes}(?=[{d}\r\n]|\Z)"
+        cell_end = rf"(?P<more>{d}{' ?' * spaced})|\r\n?|\n|\Z"
+        self._cell = re.compile(rf"(?:(?P<quoted>{quoted_cell})|(?P<bare>[^{d}\r\n]*+))(?:{cell_end})".encode())
+        self._in_quotes = re.compile(in_quotes.encode())
+        self._quoted_cell = re.compile(f"(?={q}){quoted_cell}".encode())
+        self._well_quoted = re.compile(f"(?:[^{q}]++|{quoted_cell}|(?!{cell_start}){q})*+".encode()) if quote else None
 
     def records(self, data: bytes) -> Iterator[Record]:
         """Splits records in Python, for the head of a file and for untidy runs. Bad quotes stay as written."""
@@ -63,7 +70,7 @@ class Dialect:
             position = self._well_quoted_end(text, position, line_end.end())
             if position == line_end.end():
                 return position
-            cell = self._open_quotes.match(text, position)
+            cell = self._in_quotes.match(text, position)
             if cell is None or cell.end() == len(text):
                 return None
             if not self._quoted_cell.match(text, position):
@@ -72,33 +79,5 @@ class Dialect:
         return None
 
     def _well_quoted_end(self, data: bytes | bytearray, start: int, stop: int) -> int:
-        match = self._well_quoted.match(data, start, stop) if self.quote else None
+        match = self._well_quoted and self._well_quoted.match(data, start, stop)
         return match.end() if match else stop
-
-    def _compile(self, pattern: str) -> re.Pattern[bytes]:
-        for name, part in (
-            ("QUOTED", r"START(?:OPEN)(?=[<D>\r\n]|\Z)"),
-            ("OPEN", "<Q>[^<Q>]*+(?:<Q><Q>[^<Q>]*+)*+<Q>" if self.quote else "(?!)"),
-            ("START", r"(?:(?<![^<D>\r\n])|(?<=<D> ))" if self.spaced else r"(?<![^<D>\r\n])"),
-            ("<D>", re.escape(self.delimiter)),
-            ("<Q>", re.escape(self.quote)),
-        ):
-            pattern = pattern.replace(name, part)
-        return re.compile(pattern.encode())
-
-    @cached_property
-    def _cell(self) -> re.Pattern[bytes]:
-        more = "<D> ?" if self.spaced else "<D>"
-        return self._compile(rf"(?:(?P<quoted>QUOTED)|(?P<bare>[^<D>\r\n]*+))(?:(?P<more>{more})|\r\n?|\n|\Z)")
-
-    @cached_property
-    def _quoted_cell(self) -> re.Pattern[bytes]:
-        return self._compile("(?=<Q>)QUOTED")
-
-    @cached_property
-    def _open_quotes(self) -> re.Pattern[bytes]:
-        return self._compile("OPEN")
-
-    @cached_property
-    def _well_quoted(self) -> re.Pattern[bytes]:
-        return self._compile("(?:[^<Q>]++|QUOTED|(?!START)<Q>)*+")
