@@ -12,26 +12,17 @@ def _use_all_cores_of_job() -> None:
         os.sched_setaffinity(0, range(os.cpu_count() or 1))  # the kernel keeps to the cpuset of the job or container
 
 
-def main() -> None:
+if __name__ == "__main__":
     if os.fork():  # the client waits for this process, and so leaves no zombie
         os._exit(0)
     _use_all_cores_of_job()  # before any module counts them
 
-    import asyncio
     import logging
     import socket
     from pathlib import Path
 
-    from riffle_server.service.monitoring.logs import set_up_logs
     from riffle_server.service.private import serve_privately
-    from riffle_server.service.process import tune_process
+    from riffle_server.service.process import run_and_exit
 
-    set_up_logs()
-    logging.getLogger("riffle_server").setLevel(logging.WARNING)  # an empty log is removed at the end
-    tune_process()
-    asyncio.run(serve_privately(socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2])))
-    os._exit(0)  # threads may still be waiting for storage
-
-
-if __name__ == "__main__":
-    main()
+    # Only warnings are logged, since a log that is not empty is kept.
+    run_and_exit(serve_privately(socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2])), logging.WARNING)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import os
+import logging
 from dataclasses import replace
 from typing import Any
 
 import click
 
 from riffle_server.cli.options import with_resources
-from riffle_server.service.monitoring.logs import set_up_logs
-from riffle_server.service.process import tune_process
-from riffle_server.service.shared import DEFAULT_ADDRESS, Addresses, Settings, run_server
+from riffle_server.service.process import run_and_exit
+from riffle_server.service.shared import DEFAULT_ADDRESS, Settings, serve_shared
 from riffle_server.service.state import MAX_CONSUMERS, Resources
 
 
@@ -43,12 +42,4 @@ from riffle_server.service.state import MAX_CONSUMERS, Resources
 def serve(resources: Resources, reread: bool, **flags: Any) -> None:
     """Serve recipes to training jobs."""
     settings = Settings(resources=replace(resources, reread=reread), **flags)
-    set_up_logs()
-    tune_process()
-    run_server(settings, _announce)
-    os._exit(0)  # threads may still be waiting for storage
-
-
-def _announce(addresses: Addresses) -> None:
-    lines = {"listening": addresses.grpc, "metrics": addresses.metrics, "health": addresses.health}
-    click.echo("\n".join(f"{what} on {address}" for what, address in lines.items() if address))
+    run_and_exit(serve_shared(settings, click.echo), logging.INFO)

@@ -1,4 +1,4 @@
-"""The gRPC server: binds, does its chores, and drains."""
+"""The gRPC server: it listens, runs the periodic tasks, and drains when it stops."""
 
 from __future__ import annotations
 
@@ -53,9 +53,7 @@ async def serving(
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(_drain, server, state)
         if standard:
-            standard.add_to(server, handlers)
-            await standard.turn_healthy()
-            stack.push_async_callback(standard.turn_unhealthy)
+            await stack.enter_async_context(standard.added_to(server, handlers))
         address = Address.parse(listen, "--listen").bind(server, tls)
         await server.start()
         for chore in (
@@ -76,7 +74,7 @@ async def _drain(server: grpc.aio.Server, state: ServerState) -> None:
     try:
         await asyncio.wait_for(state.records.write_changes(), _RECORDS_GRACE_SECONDS)
     except TimeoutError:
-        log.warning("The state store did not take the last places in time. No commit is affected.")
+        log.warning("The state store did not take the last job records in time. No commit is affected.")
 
 
 async def _repeat(
@@ -94,7 +92,7 @@ async def _repeat(
 async def _tidy(state: ServerState) -> None:
     state.rates.roll(state.totals())
     state.jobs.roll_rates()
-    state.jobs.forget_resting()
+    state.jobs.forget_dormant()
     state.opener.forget_idle()
     POOL.end_idle()
     for read in state.reads:

@@ -1,4 +1,4 @@
-"""Runs a whole shared server from plain values."""
+"""The server that `riffle serve` runs, and its settings."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from riffle import RecipeError
 from riffle_server.service.access.grants import Access
@@ -26,7 +25,7 @@ DEFAULT_ADDRESS = "127.0.0.1:7470"
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    """The arguments of `riffle serve`. Unsafe ones cannot be made."""
+    """The arguments of `riffle serve`. Those that would expose data raise, unless `insecure` is set."""
 
     recipes: Sequence[str | Path]
     listen: str = DEFAULT_ADDRESS
@@ -63,24 +62,8 @@ class Settings:
         return None
 
 
-class Addresses(NamedTuple):
-    """With the ports that were chosen."""
-
-    grpc: str
-    metrics: str | None  # a URL
-    health: str | None
-
-
-def run_server(settings: Settings, on_listening: Callable[[Addresses], object]) -> None:
-    """Serves until SIGTERM or SIGINT, then drains. It needs the main thread.
-
-    Threads that wait for storage may outlive it, so a process that is done should leave through `os._exit`.
-    """
-    with contextlib.closing(asyncio.new_event_loop()) as loop:  # asyncio.run would wait for those threads
-        loop.run_until_complete(_serve(settings, on_listening))
-
-
-async def _serve(settings: Settings, on_listening: Callable[[Addresses], object]) -> None:
+async def serve_shared(settings: Settings, announce: Callable[[str], object]) -> None:
+    """Serves until SIGTERM or SIGINT, then drains. `announce` gets the addresses, with the ports that were chosen."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -99,6 +82,7 @@ async def _serve(settings: Settings, on_listening: Callable[[Addresses], object]
         if exposure := settings.exposure():
             log.warning("%s", exposure)
         log.info("Serving.", extra={"address": address, "metrics": url or "", "state": state.catalog.store.location})
-        on_listening(Addresses(address, url, health))
+        addresses = {"listening": address, "metrics": url, "health": health}
+        announce("\n".join(f"{what} on {where}" for what, where in addresses.items() if where))
         await stop.wait()
         log.info("Stopping.", extra={"consumers": len(state.reads)})

@@ -18,16 +18,17 @@ class StandardServices:
     def __init__(self) -> None:
         self._health = health.aio.HealthServicer()
 
-    async def turn_healthy(self) -> None:
-        for service in ("", SERVICE):
-            await self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
-
-    async def turn_unhealthy(self) -> None:
-        await self._health.enter_graceful_shutdown()
-
-    def add_to(self, server: grpc.aio.Server, handlers: Handlers) -> None:
+    @asynccontextmanager
+    async def added_to(self, server: grpc.aio.Server, handlers: Handlers) -> AsyncIterator[None]:
+        """The server counts as healthy until the block ends."""
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection_pb2_grpc.add_ServerReflectionServicer_to_server(_GuardedReflection(handlers), server)
+        for service in ("", SERVICE):
+            await self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
+        try:
+            yield
+        finally:
+            await self._health.enter_graceful_shutdown()
 
     @asynccontextmanager
     async def serving_health(self, listen: str) -> AsyncIterator[str]:

@@ -15,7 +15,6 @@ from riffle import RecipeError, RiffleError
 from riffle_server.blocks.budget import Budget
 from riffle_server.blocks.store import BlockStore
 from riffle_server.catalog.catalog import Catalog
-from riffle_server.catalog.runners.tasks import Runner
 from riffle_server.machine import memory_limit
 from riffle_server.recipe.sizes import format_size, parse_size
 from riffle_server.service.access.grants import Access
@@ -76,10 +75,10 @@ class Resources:
             raise RecipeError(f"--memory (RIFFLE_MEMORY) must be at least {format_size(_MIN_MEMORY)}.")
         return cls(**chosen)
 
-    def catalog(self, runner: Runner | None = None) -> Catalog:
+    def catalog(self) -> Catalog:
         POOL.budget = Budget(self.memory).workers  # every command that scans comes this way
         store = Store(self.state or str(_user_folder("XDG_STATE_HOME", ".local/state")))
-        return Catalog(store, Cache(self.cache, self.disk, store if self.state else None), runner)
+        return Catalog(store, Cache(self.cache, self.disk, store if self.state else None))
 
 
 class OpenRead(Protocol):

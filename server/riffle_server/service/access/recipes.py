@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Protocol
 
 from riffle import RecipeError
 from riffle._wire.recipe import RECIPE_SUFFIXES, recipe_digest
@@ -26,15 +25,12 @@ _MAX_RECIPE_BYTES = 16 << 20
 
 @dataclass(frozen=True, slots=True)
 class Located:
+    """A recipe that a request names. Making one reads nothing: `load` and `check` do."""
+
     scope: str  # what its jobs belong to
     commit_scope: str  # the same after any edit
     load: Callable[[], Recipe]
     check: Callable[[], object] = lambda: None  # raises unless the recipe exists, and is like the client's copy
-
-
-class Recipes(Protocol):
-    def locate(self, reference: pb.RecipeRef, is_visible: Callable[[str], bool]) -> Located:
-        """Quick, and reads nothing: `load` and `check` do. Their errors name only recipes that are visible."""
 
 
 class ServedRecipes:
@@ -65,6 +61,7 @@ class ServedRecipes:
         return found
 
     def locate(self, reference: pb.RecipeRef, is_visible: Callable[[str], bool]) -> Located:
+        """An error suggests only recipes that `is_visible` passes."""
         if not reference.name:
             raise RecipeError("a shared server opens only the recipes that it serves. Give the name of one.")
         check_name("recipe", reference.name)
@@ -108,6 +105,9 @@ class ClientRecipes:
             raise RecipeError("no recipe was given. Give a recipe file, a dict, or the path to data.")
         scope, commit_scope = _scope_of(reference.path), _scope_of(redact_path(reference.path))
         return Located(scope, commit_scope, lambda: recipe_at(reference.path, reference.text or None))
+
+
+Recipes = ServedRecipes | ClientRecipes
 
 
 def _nearest(name: str, served: Sequence[str]) -> str | None:

@@ -22,9 +22,9 @@ from riffle_server.service.jobs.scans import Scan
 log = logging.getLogger(__name__)
 
 JobKey = tuple[str, str]  # scope and name
-Reading = tuple[str, bool, int, bytes]
+Reading = tuple[str, bool, int, bytes]  # what a rank asks for: split, evaluation, world size and the recipe's text
 _STARVED_SECONDS = 2.0  # a loop that has batches acknowledges more often than this
-_REST_SECONDS = 30  # for which a job with no calls waits for ranks that have not come yet
+_DORMANT_SECONDS = 30  # for which a job with no calls waits for ranks that have not come yet
 _MOST_UNSTORED_JOBS = 256
 _MOST_STEPS_AHEAD = 1 << 26  # no span is longer, whatever a client acknowledges
 
@@ -67,7 +67,7 @@ class Consumer:
         return waited
 
     def mark(self) -> Mark:
-        """Where its loop stands."""
+        """The mark of its loop's next step."""
         run_order, start = self.run_order, self.base if self.base.step <= self.step else self.earlier_base
         if run_order.scanned_recipe.evaluation and self.step < start.step:  # it has started again
             start = run_order.origin
@@ -75,7 +75,7 @@ class Consumer:
         return run_order.steps.advance(start, ahead)
 
     def pace(self) -> tuple[float, float]:
-        """Steps in a second, and the share of time for which its loop waits, both of late."""
+        """Steps in a second, and the share of time for which its loop waits, both over the last seconds."""
         steps, waiting = self.rates.per_second((self.step, self.waited_seconds))
         # A loop reports a wait only once it is over.
         starved = self.reading and not self.unacknowledged and time.time() - self.heard_at > _STARVED_SECONDS
@@ -125,7 +125,7 @@ def is_alone(request: pb.Open) -> bool:
 class Jobs:
     def __init__(self) -> None:
         self.open: dict[JobKey, Job] = {}
-        self._resting: dict[JobKey, tuple[Job, float]] = {}  # with no calls, and since when
+        self._dormant: dict[JobKey, tuple[Job, float]] = {}  # with no calls, and since when
         self.totals = Totals()
         # Consumers that have gone, until their last places are stored: the last one of each split, rank and worker.
         self.departed: dict[JobKey, dict[tuple[str, bool, ConsumerId], Consumer]] = {}
@@ -165,10 +165,13 @@ class Jobs:
         return next(named, None)
 
     def enter(self, scope: str, request: pb.Open, recipe: Recipe) -> Job:
-        """A rank drops its calls when it forks, so a job with none may still be starting. A rank that opens afresh
-        for the second time shows that it is not."""
+        """Counts a call of the request's job, and opens the job if need be.
+
+        A rank closes its calls when it forks, so a job with none may still be starting, and is kept for a while. If a
+        rank that has already joined it opens a new stream, that is a new run and gets a new job.
+        """
         name = _job_name(request, recipe)
-        job, _ = self._resting.pop((scope, name), (None, 0))
+        job, _ = self._dormant.pop((scope, name), (None, 0))
         if not (job and job.recipe == recipe and (request.identity or job.awaits(request))):
             job = Job(scope, name, recipe, request.recipe.local_digest)
         job = self.open.setdefault((scope, name), job)
@@ -189,13 +192,13 @@ class Jobs:
             del self.open[job.scope, job.name]
             log.info("A job closed.", extra={"recipe": job.scope, "job": job.name})
             if any(len(ranks) < world_size for (_, _, world_size, _), ranks in job.ranks.items()):
-                self._resting[job.scope, job.name] = job, time.monotonic()
+                self._dormant[job.scope, job.name] = job, time.monotonic()
 
-    def forget_resting(self) -> None:
+    def forget_dormant(self) -> None:
         now = time.monotonic()
-        self._resting = {key: each for key, each in self._resting.items() if now - each[1] < _REST_SECONDS}
+        self._dormant = {key: each for key, each in self._dormant.items() if now - each[1] < _DORMANT_SECONDS}
 
-    def sightings(self) -> dict[JobKey, list[Consumer]]:
+    def recent_consumers(self) -> dict[JobKey, list[Consumer]]:
         """The loops that are here or were lately, as copies that any thread may read."""
         found = {key: list(departed.values()) for key, departed in self.departed.items()}
         for key, job in self.open.items():

@@ -1,7 +1,7 @@
 """Job records in the state store: ("jobs", recipe, job). They are for people, and nothing resumes from them.
 
-Replicas write the same record. Each lays what it sees over what it has just read, so a write that loses a race costs
-one update of the consumers that only its replica has. Streams never wait for any of this.
+Replicas write the same record. Each merges its own consumers into what it has just read, so a write that loses a race
+costs one update of the consumers that only its replica has. Streams never wait for any of this.
 """
 
 from __future__ import annotations
@@ -48,10 +48,10 @@ class JobRecords:
         """Gives the processor time that it took."""
         async with self._round:
             # A stream that is opened only to ask for its commits must not wipe the places of the run before.
-            everyone = self._jobs.sightings().items()
-            sightings = {key: loops for key, seen in everyone if (loops := [each for each in seen if each.reading])}
-            self._written = {key: made_from for key, made_from in self._written.items() if key in sightings}
-            return sum(await asyncio.gather(*(self._update(key, seen) for key, seen in sightings.items())))
+            everyone = self._jobs.recent_consumers().items()
+            consumers = {key: loops for key, seen in everyone if (loops := [each for each in seen if each.reading])}
+            self._written = {key: made_from for key, made_from in self._written.items() if key in consumers}
+            return sum(await asyncio.gather(*(self._update(key, seen) for key, seen in consumers.items())))
 
     async def _update(self, key: JobKey, seen: list[Consumer]) -> float:
         cost, made_from = 0.0, hash(frozenset((each.consumer_id, each.step, each.run_order) for each in seen))

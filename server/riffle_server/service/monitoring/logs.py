@@ -12,11 +12,11 @@ from riffle_server.storage.secrets import redact
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
-def set_up_logs() -> None:
+def set_up_logs(level: int) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(LineFormatter(as_json=not sys.stderr.isatty()))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
-    logging.getLogger("riffle_server").setLevel(logging.INFO)
+    logging.getLogger("riffle_server").setLevel(level)
     logging.captureWarnings(True)
 
 

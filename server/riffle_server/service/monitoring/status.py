@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import functools
 import time
-from collections.abc import Sequence
 
 from riffle import RiffleError
 from riffle.v1 import riffle_pb2 as pb
@@ -23,7 +22,7 @@ _STORE_SECONDS = 5.0
 async def server_status(state: ServerState, grant: Grant, stored_jobs: int) -> pb.StatusReply:
     """A failing store only adds a warning: that is when an operator needs the rest most."""
     loop, reply = asyncio.get_running_loop(), pb.StatusReply()
-    sightings = {key: seen for key, seen in state.jobs.sightings().items() if grant.allows(key[0])}
+    consumers = {key: seen for key, seen in state.jobs.recent_consumers().items() if grant.allows(key[0])}
     stored: dict[JobKey, list[pb.JobStatus]] = {}
     if most := min(stored_jobs, MOST_JOBS):
         reading = loop.run_in_executor(state.record_readers, read_jobs, state.catalog.store, grant.allows, most)
@@ -34,8 +33,8 @@ async def server_status(state: ServerState, grant: Grant, stored_jobs: int) -> p
             reply.warnings.append(sendable(f"Stored jobs are left out. {cause}"))
 
     def describe() -> list[pb.JobStatus]:
-        keys = stored.keys() | sightings.keys()
-        jobs = (describe_job(key, sightings.get(key, ()), stored.get(key, ()), live=True) for key in keys)
+        keys = stored.keys() | consumers.keys()
+        jobs = (describe_job(key, consumers.get(key, ()), stored.get(key, ()), live=True) for key in keys)
         return sorted((split for splits in jobs for split in splits), key=_open_first)
 
     reply.jobs.extend(await loop.run_in_executor(state.describers, describe))
@@ -44,8 +43,7 @@ async def server_status(state: ServerState, grant: Grant, stored_jobs: int) -> p
 
 
 def _open_first(job: pb.JobStatus) -> tuple[float, str, str, str]:
-    consumers: Sequence[pb.ConsumerStatus] = job.consumers
-    heard_at = float("inf") if any(each.connected for each in consumers) else max(each.heard_at for each in consumers)
+    heard_at = max(float("inf") if each.connected else each.heard_at for each in job.consumers)
     return -heard_at, job.recipe, job.job, job.split
 
 

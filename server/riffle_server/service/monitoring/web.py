@@ -5,10 +5,9 @@ from __future__ import annotations
 import asyncio
 import base64
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import TypeVar
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -21,8 +20,6 @@ from riffle_server.service.monitoring.report import Report, report_of
 from riffle_server.service.monitoring.status import server_status
 from riffle_server.service.state import ServerState
 
-T = TypeVar("T")
-U = TypeVar("U")
 log = logging.getLogger(__name__)
 # A request that cannot be parsed would be quoted in the log, secret and all.
 log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
@@ -36,7 +33,7 @@ async def serving_http(state: ServerState, listen: str, tls: Tls | None) -> Asyn
     """Serves until the block ends, and gives the URL."""
     address, context = Address.parse(listen, "--metrics"), tls.context() if tls else None
     address.check_free()
-    runner = web.AppRunner(_Site(state).application(), access_log=None, logger=log, shutdown_timeout=0.5)
+    runner = web.AppRunner(_application(state), access_log=None, logger=log, shutdown_timeout=0.5)
     await runner.setup()
     try:
         try:
@@ -52,41 +49,35 @@ async def serving_http(state: ServerState, listen: str, tls: Tls | None) -> Asyn
         await runner.cleanup()
 
 
-class _Site:
-    def __init__(self, state: ServerState) -> None:
-        self._state = state
+def _application(state: ServerState) -> web.Application:
+    loop = asyncio.get_running_loop()
 
-    def application(self) -> web.Application:
-        application = web.Application()
-        routes = {"/": self._page, "/metrics": self._metrics, "/healthz": self._health}
-        application.add_routes(web.get(path, handler) for path, handler in routes.items())
-        return application
-
-    async def _page(self, request: web.Request) -> web.Response:
-        text = await self._in_thread(page.render, await self._report(request, _STORED_JOBS))
-        return web.Response(text=text, content_type="text/html", headers=_HEADERS)
-
-    async def _metrics(self, request: web.Request) -> web.Response:
-        body = exposition(self._state, await self._report(request, 0))
-        return web.Response(body=body, headers=_HEADERS | {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
-
-    async def _health(self, _: web.Request) -> web.Response:
-        stopping = self._state.is_stopping
-        return web.Response(status=503 if stopping else 200, text="stopping\n" if stopping else "serving\n")
-
-    async def _report(self, request: web.Request, stored_jobs: int) -> Report:
+    async def report(request: web.Request, stored_jobs: int) -> Report:
         try:
-            grant = self._state.access.grant(_secret_in(request.headers.get("Authorization", "")))
+            grant = state.access.grant(_secret_in(request.headers.get("Authorization", "")))
         except UnknownCaller:
-            self._state.calls_ended["Http", "UNAUTHENTICATED"] += 1
+            state.calls_ended["Http", "UNAUTHENTICATED"] += 1
             raise web.HTTPUnauthorized(
                 text="Give a secret from the access file, as the password or as a bearer token.\n",
                 headers={"WWW-Authenticate": 'Basic realm="Riffle"'},
             ) from None
-        return await self._in_thread(report_of, await server_status(self._state, grant, stored_jobs))
+        status = await server_status(state, grant, stored_jobs)
+        return await loop.run_in_executor(state.describers, report_of, status)
 
-    async def _in_thread(self, work: Callable[[T], U], argument: T) -> U:
-        return await asyncio.get_running_loop().run_in_executor(self._state.describers, work, argument)
+    async def status_page(request: web.Request) -> web.Response:
+        text = await loop.run_in_executor(state.describers, page.render, await report(request, _STORED_JOBS))
+        return web.Response(text=text, content_type="text/html", headers=_HEADERS)
+
+    async def metrics(request: web.Request) -> web.Response:
+        body = exposition(state, await report(request, 0))
+        return web.Response(body=body, headers=_HEADERS | {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+
+    async def health(_: web.Request) -> web.Response:
+        return web.Response(status=503, text="stopping\n") if state.is_stopping else web.Response(text="serving\n")
+
+    application = web.Application()
+    application.add_routes([web.get("/", status_page), web.get("/metrics", metrics), web.get("/healthz", health)])
+    return application
 
 
 def _secret_in(authorization: str) -> str:
