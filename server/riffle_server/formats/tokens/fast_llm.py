@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -15,13 +14,13 @@ from riffle_server.formats.base import Piece, Scan, Shard
 from riffle_server.formats.tokens.token_file import Documents, TokenFile
 from riffle_server.formats.tokens.token_tables import (
     TOKEN_DTYPES,
-    Integers,
+    IntTable,
     LossMask,
-    Table,
     damaged,
     head_of,
     mask_outside_spans,
 )
+from riffle_server.order.keys import Ints
 from riffle_server.storage.files import File
 
 MAGIC = b"fast_llm_prepared_dataset"
@@ -36,16 +35,15 @@ class FastLlm(TokenFile):
     def _documents(self, shard: Shard) -> Documents:
         file = shard.file
         layout = file.memo("fast_llm layout", lambda: _parse(file), lambda _: _DESCRIPTION_MEMORY)
-        tokens = Table(file, layout.tokens_offset, layout.dtype, layout.tokens)
+        tokens = IntTable(file, layout.tokens_offset, layout.dtype, layout.tokens)
         mask = None
         if layout.spans_offset is not None:
-            spans = Table(file, layout.spans_offset, np.int32, 2 * layout.spans)
-            mask = _Spans(spans, Table(file, spans.end, np.int32, layout.documents + 1))
-        return _Prepared(tokens, Table(file, tokens.end, np.int64, layout.documents + 1), mask)
+            spans = IntTable(file, layout.spans_offset, np.int32, 2 * layout.spans)
+            mask = _Spans(spans, IntTable(file, spans.end, np.int32, layout.documents + 1))
+        return _Prepared(tokens, IntTable(file, tokens.end, np.int64, layout.documents + 1), mask)
 
 
-@dataclass(frozen=True, slots=True)
-class _Layout:
+class _Layout(NamedTuple):
     dtype: str
     documents: int
     tokens: int
@@ -109,28 +107,28 @@ def _section(file: File, section: object, name: str, size: int) -> int:
 
 
 class _Prepared(Documents):
-    def __init__(self, tokens: Table, edges: Table, mask: LossMask | None) -> None:
+    def __init__(self, tokens: IntTable, edges: IntTable, mask: LossMask | None) -> None:
         super().__init__(tokens, mask)
         self._edges = edges
 
-    def scan_ends(self, details: dict[str, Any]) -> Iterator[Integers]:
-        return self._edges.rising_runs(self.tokens.count, "running totals of tokens")
+    def scan_ends(self, details: dict[str, Any]) -> Iterator[Ints]:
+        return self._edges.rising_chunks(self.tokens.count, "running totals of tokens")
 
-    def inner_ends(self, scan: Scan, piece: Piece) -> Integers:
+    def inner_ends(self, scan: Scan, piece: Piece) -> Ints:
         return self._edges.read(piece.start + 1, piece.start + piece.rows)
 
 
 class _Spans(LossMask):
     """Half-open pairs, and a running total of them for each document."""
 
-    def __init__(self, spans: Table, totals: Table) -> None:
+    def __init__(self, spans: IntTable, totals: IntTable) -> None:
         self._spans = spans
         self._totals = totals
 
     def scan(self, details: dict[str, Any]) -> None:
-        deque(self._totals.rising_runs(self._spans.count // 2, "running totals of spans"), maxlen=0)
+        deque(self._totals.rising_chunks(self._spans.count // 2, "running totals of spans"), maxlen=0)
 
-    def read(self, scan: Scan, piece: Piece, offsets: Integers) -> npt.NDArray[np.bool_]:
+    def read(self, scan: Scan, piece: Piece, offsets: Ints) -> npt.NDArray[np.bool_]:
         totals = self._totals.read(piece.start, piece.start + piece.rows + 1)
         spans = self._spans.read(2 * int(totals[0]), 2 * int(totals[-1])).reshape(-1, 2)
         return mask_outside_spans(spans, np.diff(totals), piece, offsets)

@@ -19,7 +19,8 @@ import pyarrow as pa
 from riffle import DataError
 from riffle_server.formats.base import Piece, Scan, Shard
 from riffle_server.formats.tokens.token_file import Documents, TokenFile
-from riffle_server.formats.tokens.token_tables import Integers, LossMask, Table, damaged, head_of, mask_outside_spans
+from riffle_server.formats.tokens.token_tables import IntTable, LossMask, damaged, head_of, mask_outside_spans
+from riffle_server.order.keys import Ints
 from riffle_server.storage.files import File
 
 MAGIC = b"MMIDIDX\0\0"
@@ -28,7 +29,7 @@ OLD_MAGIC = b"TNTIDX\0\0"
 _DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16", 9: "uint32", 10: "uint64"}
 _FLOAT_CODES = (6, 7)
 _LONGEST_HEADER = 56
-_MARK_DOCUMENTS = 1 << 15  # the scan notes how many spans come before every so many documents
+_DOCUMENTS_PER_TOTAL = 1 << 15  # the scan notes how many spans come before every so many documents
 
 
 class Megatron(TokenFile):
@@ -57,10 +58,10 @@ class Megatron(TokenFile):
 @dataclass(frozen=True, slots=True)
 class _Index:
     dtype: np.dtype[Any]
-    lengths: Table  # of each sequence, in tokens
-    starts: Table  # of each sequence
+    lengths: IntTable  # of each sequence, in tokens
+    starts: IntTable  # of each sequence
     start_unit: int  # what one token adds to a start: its width in bytes, or 1
-    documents: Table | None = None  # the sequence at which each document starts, and then the number of sequences
+    documents: IntTable | None = None  # the sequence at which each document starts, and then the number of sequences
     mask: LossMask | None = None
     ids_from_one: bool = False
 
@@ -80,9 +81,9 @@ def _wrong_size(file: File, expected: int) -> DataError:
     return damaged(file, f"it has {file.size:,} bytes, but its header calls for {expected:,}")
 
 
-def _document_table(file: File, offset: int, entries: int) -> Table | None:
+def _document_table(file: File, offset: int, entries: int) -> IntTable | None:
     """None if the writer never ended a document. Each sequence then is one, as Megatron's GPT reader takes it."""
-    return Table(file, offset, np.int64, entries) if entries > 1 else None
+    return IntTable(file, offset, np.int64, entries) if entries > 1 else None
 
 
 def _parse_index(file: File, head: bytes) -> _Index:
@@ -96,13 +97,13 @@ def _parse_index(file: File, head: bytes) -> _Index:
     is_fairseq = version == 1 and file.size == fields.size - 8 + 12 * sequences  # it has no count of entries
     offset = fields.size - 8 * is_fairseq
     expected = offset + 12 * sequences + 8 * entries
-    if version == 1 and not is_fairseq and file.size not in (expected, expected + sequences):  # a mode for each
+    if version == 1 and not is_fairseq and file.size not in (expected, expected + sequences):  # with modes
         raise _wrong_size(file, expected)
-    lengths = Table(file, offset, np.int32, sequences)
-    starts = Table(file, lengths.end, np.int64, sequences)
+    lengths = IntTable(file, offset, np.int32, sequences)
+    starts = IntTable(file, lengths.end, np.int64, sequences)
     if version == 1 and not is_fairseq:
         return _Index(dtype, lengths, starts, dtype.itemsize, _document_table(file, starts.end, entries))
-    mask = _CountedSpans(Table(file, starts.end, np.int32, sequences)) if flags and flags[0] else None
+    mask = _CountedSpans(IntTable(file, starts.end, np.int32, sequences)) if flags and flags[0] else None
     return _Index(dtype, lengths, starts, dtype.itemsize, mask=mask)
 
 
@@ -115,9 +116,9 @@ def _parse_old_index(file: File, head: bytes) -> _Index:
     is_fairseq = file.size == _LONGEST_HEADER - 8 + tables
     if not is_fairseq and file.size != _LONGEST_HEADER + tables + 8 * entries:
         raise _wrong_size(file, _LONGEST_HEADER + tables + 8 * entries)
-    dimensions = Table(file, _LONGEST_HEADER - 8 * is_fairseq, np.int64, sequences + 1)
-    starts = Table(file, dimensions.end, np.int64, sequences)
-    lengths = Table(file, starts.end + 8, np.int64, sequences)
+    dimensions = IntTable(file, _LONGEST_HEADER - 8 * is_fairseq, np.int64, sequences + 1)
+    starts = IntTable(file, dimensions.end, np.int64, sequences)
+    lengths = IntTable(file, starts.end + 8, np.int64, sequences)
     if is_fairseq:  # it stores each ID plus one, as Lua counted, and takes that off when reading
         return _Index(dtype, lengths, starts, 1, ids_from_one=True)
     return _Index(dtype, lengths, starts, 1, _document_table(file, lengths.end, entries))
@@ -125,11 +126,11 @@ def _parse_old_index(file: File, head: bytes) -> _Index:
 
 class _Pair(Documents):
     def __init__(self, file: File, index: _Index, data: File) -> None:
-        super().__init__(Table(data, 0, index.dtype, data.size // index.dtype.itemsize), index.mask)
+        super().__init__(IntTable(data, 0, index.dtype, data.size // index.dtype.itemsize), index.mask)
         self._file = file
         self._index = index
 
-    def scan_ends(self, details: dict[str, Any]) -> Iterator[Integers]:
+    def scan_ends(self, details: dict[str, Any]) -> Iterator[Ints]:
         self._check_sequences()
         sequences, table = self._index.lengths.count, self._index.documents
         details["joined"] = False  # whether reading needs the document table
@@ -138,12 +139,12 @@ class _Pair(Documents):
                 yield self._starts_of(np.arange(first, stop) + 1)
             return
         documents = 0
-        for run in table.rising_runs(sequences, "document boundaries"):
-            details["joined"] |= not np.array_equal(run, np.arange(documents, documents + len(run)) + 1)
-            documents += len(run)
-            yield self._starts_of(run)
+        for chunk in table.rising_chunks(sequences, "document boundaries"):
+            details["joined"] |= not np.array_equal(chunk, np.arange(documents, documents + len(chunk)) + 1)
+            documents += len(chunk)
+            yield self._starts_of(chunk)
 
-    def inner_ends(self, scan: Scan, piece: Piece) -> Integers:
+    def inner_ends(self, scan: Scan, piece: Piece) -> Ints:
         first, stop = piece.start + 1, piece.start + piece.rows
         table = self._index.documents
         if table and scan.details["joined"]:
@@ -159,7 +160,7 @@ class _Pair(Documents):
             return pa.py_buffer(self.tokens.stored(start, stop) - 1)
         return super().read_tokens(start, stop)
 
-    def _starts_of(self, sequences: Integers) -> Integers:
+    def _starts_of(self, sequences: Ints) -> Ints:
         """The token at which each of these sequences starts. The one past the last starts at the end."""
         real = int(sequences.searchsorted(self._index.starts.count))
         starts = np.full(len(sequences), self.tokens.count, np.int64)
@@ -186,27 +187,27 @@ class _Pair(Documents):
 class _CountedSpans(LossMask):
     """Fast-LLM's: a count of spans for each document, then the spans as pairs whose end is included."""
 
-    def __init__(self, counts: Table) -> None:
+    def __init__(self, counts: IntTable) -> None:
         self._counts = counts
 
     def scan(self, details: dict[str, Any]) -> None:
-        marks, total = [], 0
-        for first in range(0, self._counts.count, _MARK_DOCUMENTS):
-            counts = self._counts.read(first, min(first + _MARK_DOCUMENTS, self._counts.count))
+        totals, total = [], 0
+        for first in range(0, self._counts.count, _DOCUMENTS_PER_TOTAL):
+            counts = self._counts.read(first, min(first + _DOCUMENTS_PER_TOTAL, self._counts.count))
             if counts.min() < 0:
                 raise damaged(self._counts.file, "it has a negative count of spans")
-            marks.append(total)
+            totals.append(total)
             total += int(counts.sum())
-        details.update(span_marks=marks, spans=total)
+        details.update(span_marks=totals, spans=total)
         self._spans(total)  # they must fit in the file
 
-    def read(self, scan: Scan, piece: Piece, offsets: Integers) -> npt.NDArray[np.bool_]:
-        mark, earlier = divmod(piece.start, _MARK_DOCUMENTS)
+    def read(self, scan: Scan, piece: Piece, offsets: Ints) -> npt.NDArray[np.bool_]:
+        group, earlier = divmod(piece.start, _DOCUMENTS_PER_TOTAL)
         counts = self._counts.read(piece.start - earlier, piece.start + piece.rows)
-        first = scan.details["span_marks"][mark] + int(counts[:earlier].sum())
+        first = scan.details["span_marks"][group] + int(counts[:earlier].sum())
         stop = first + int(counts[earlier:].sum())
         spans = self._spans(scan.details["spans"]).read(2 * first, 2 * stop).reshape(-1, 2) + np.array([0, 1])
         return mask_outside_spans(spans, counts[earlier:], piece, offsets)
 
-    def _spans(self, count: int) -> Table:
-        return Table(self._counts.file, self._counts.end, np.int32, 2 * count)
+    def _spans(self, count: int) -> IntTable:
+        return IntTable(self._counts.file, self._counts.end, np.int32, 2 * count)

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,8 @@ import pyarrow as pa
 from riffle import DataError, RecipeError
 from riffle_server.formats.base import Piece, Scan, Shard
 from riffle_server.formats.tokens.token_file import Documents, TokenFile
-from riffle_server.formats.tokens.token_tables import TOKEN_DTYPES, Integers, LossMask, Table, damaged, head_of
+from riffle_server.formats.tokens.token_tables import TOKEN_DTYPES, IntTable, LossMask, damaged, head_of
+from riffle_server.order.keys import Ints
 from riffle_server.storage.files import File
 
 _LLM_C_HEADER = struct.Struct("<iiI")  # magic, version, tokens
@@ -66,11 +68,12 @@ class RawTokens(TokenFile):
             return _Marked(tokens, mask, token, closes=self._marker == "eos")
         if "index" in companions:
             return _Indexed(tokens, mask, _whole_table(companions["index"], "int64"))
-        if "csv" in companions:
-            return _Listed(tokens, companions["csv"])
-        return _Unbroken(tokens, mask)
+        if listing := companions.get("csv"):
+            parse = partial(_olmo_ends, listing)
+            return _Listed(tokens, None, lambda: listing.memo("document ends", parse, lambda ends: ends.nbytes))
+        return _Listed(tokens, mask, lambda: np.array([tokens.count]))
 
-    def _tokens(self, shard: Shard) -> Table:
+    def _tokens(self, shard: Shard) -> IntTable:
         file, metadata = shard.file, shard.companions.get("metadata")
         offset, dtype, count = _datatrove_metadata(metadata) if metadata else _header(file)
         if dtype and self._dtype and dtype != self._dtype:
@@ -94,17 +97,17 @@ class RawTokens(TokenFile):
         if file.size != expected:
             source = metadata.path if metadata else "its header"
             raise damaged(file, f"it has {file.size:,} bytes, but {source} calls for {expected:,}")
-        return Table(file, offset, dtype, count)
+        return IntTable(file, offset, dtype, count)
 
 
-def _whole_table(file: File, dtype: str) -> Table:
+def _whole_table(file: File, dtype: str) -> IntTable:
     width = np.dtype(dtype).itemsize
     if file.size % width:
         raise DataError(
             f"{file.path} has {file.size:,} bytes, which is not a multiple of the {width} bytes of one {dtype}. "
             "Check the `dtype` of its format, or copy the file again if it was cut short."
         )
-    return Table(file, 0, dtype, file.size // width)
+    return IntTable(file, 0, dtype, file.size // width)
 
 
 def _header(file: File) -> tuple[int, str | None, int | None]:
@@ -134,34 +137,25 @@ def _datatrove_metadata(file: File) -> tuple[int, str | None, int | None]:
     return 0, _DATATROVE_DTYPES[width] if bar else None, int(second) if second.isdigit() else None
 
 
-class _Unbroken(Documents):
-    def scan_ends(self, details: dict[str, Any]) -> Iterator[Integers]:
-        if self.tokens.count:
-            yield np.array([self.tokens.count])
-
-    def inner_ends(self, scan: Scan, piece: Piece) -> Integers:
-        return np.empty(0, np.int64)
-
-
 class _Marked(Documents):
     """A token closes each document, or opens it, and stays part of it."""
 
-    def __init__(self, tokens: Table, mask: LossMask | None, token: int, *, closes: bool) -> None:
+    def __init__(self, tokens: IntTable, mask: LossMask | None, token: int, *, closes: bool) -> None:
         super().__init__(tokens, mask)
         self._token = token
         self._shift = int(closes)
 
-    def scan_ends(self, details: dict[str, Any]) -> Iterator[Integers]:
+    def scan_ends(self, details: dict[str, Any]) -> Iterator[Ints]:
         for start, stop in self.tokens.ranges():
             yield self._ends(start, stop, 0, self.tokens.count)
         if self.tokens.count:
             yield np.array([self.tokens.count])
 
-    def inner_ends(self, scan: Scan, piece: Piece) -> Integers:
+    def inner_ends(self, scan: Scan, piece: Piece) -> Ints:
         start = piece.stop - piece.tokens
         return self._ends(start, piece.stop, start, piece.stop)
 
-    def _ends(self, start: int, stop: int, above: int, below: int) -> Integers:
+    def _ends(self, start: int, stop: int, above: int, below: int) -> Ints:
         ends = np.flatnonzero(self.tokens.stored(start, stop) == self._token) + (start + self._shift)
         return ends[(ends > above) & (ends < below)]
 
@@ -169,66 +163,63 @@ class _Marked(Documents):
 class _Indexed(Documents):
     """datatrove's .ds.index holds the end of each document."""
 
-    def __init__(self, tokens: Table, mask: LossMask | None, ends: Table) -> None:
+    def __init__(self, tokens: IntTable, mask: LossMask | None, ends: IntTable) -> None:
         super().__init__(tokens, mask)
         self._ends = ends
 
-    def scan_ends(self, details: dict[str, Any]) -> Iterator[Integers]:
-        return self._ends.runs()
+    def scan_ends(self, details: dict[str, Any]) -> Iterator[Ints]:
+        return (self._ends.read(first, stop) for first, stop in self._ends.ranges())
 
-    def inner_ends(self, scan: Scan, piece: Piece) -> Integers:
+    def inner_ends(self, scan: Scan, piece: Piece) -> Ints:
         return self._ends.read(piece.start, piece.start + piece.rows - 1)
 
 
 class _Listed(Documents):
-    """OLMo's .csv.gz has a line for each document, which begins with its start and end. It cannot be entered."""
+    """The ends of all documents are held in memory."""
 
-    def __init__(self, tokens: Table, listing: File) -> None:
-        super().__init__(tokens)
-        self._listing = listing
+    def __init__(self, tokens: IntTable, mask: LossMask | None, ends: Callable[[], Ints]) -> None:
+        super().__init__(tokens, mask)
+        self._ends = ends
 
-    def scan_ends(self, details: dict[str, Any]) -> Iterator[Integers]:
+    def scan_ends(self, details: dict[str, Any]) -> Iterator[Ints]:
         if self.tokens.count:
             yield self._ends()
 
-    def inner_ends(self, scan: Scan, piece: Piece) -> Integers:
+    def inner_ends(self, scan: Scan, piece: Piece) -> Ints:
         return self._ends()[piece.start : piece.start + piece.rows - 1]
 
-    def _ends(self) -> Integers:
-        return self._listing.memo("document ends", self._parse, lambda ends: ends.nbytes)
 
-    def _parse(self) -> Integers:
-        from pyarrow import csv
+def _olmo_ends(file: File) -> Ints:
+    """OLMo's .csv.gz has a line for each document, which begins with its start and end. It can only be read whole."""
+    from pyarrow import csv
 
-        file = self._listing
-        compressed = pa.BufferReader(file.read(0, file.size))
-        columns = {"f0": pa.int64(), "f1": pa.int64()}
-        try:
-            table = csv.read_csv(
-                pa.CompressedInputStream(compressed, "gzip"),
-                csv.ReadOptions(autogenerate_column_names=True, use_threads=False),
-                csv.ParseOptions(newlines_in_values=True),
-                csv.ConvertOptions(column_types=columns, include_columns=list(columns), null_values=[]),
-            )
-        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise damaged(file, f"it is not a gzipped list of documents ({error})") from error
-        starts, ends = (np.asarray(np.from_dlpack(column.combine_chunks()), np.int64) for column in table.columns)
-        if not np.array_equal(starts, np.concatenate(([0], ends[:-1]))):
-            raise damaged(file, "its documents do not follow one another from token 0")
-        return ends
+    compressed = pa.BufferReader(file.read(0, file.size))
+    columns = {"f0": pa.int64(), "f1": pa.int64()}
+    try:
+        table = csv.read_csv(
+            pa.CompressedInputStream(compressed, "gzip"),
+            csv.ReadOptions(autogenerate_column_names=True, use_threads=False),
+            csv.ParseOptions(newlines_in_values=True),
+            csv.ConvertOptions(column_types=columns, include_columns=list(columns), null_values=[]),
+        )
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise damaged(file, f"it is not a gzipped list of documents ({error})") from error
+    starts, ends = (np.asarray(np.from_dlpack(column.combine_chunks()), np.int64) for column in table.columns)
+    if not np.array_equal(starts, np.concatenate(([0], ends[:-1]))):
+        raise damaged(file, "its documents do not follow one another from token 0")
+    return ends
 
 
 class _ByteMask(LossMask):
     """datatrove's .ds.loss holds a byte for each token."""
 
-    def __init__(self, file: File, tokens: Table) -> None:
-        self._bytes = Table(file, 0, np.uint8, file.size)
+    def __init__(self, file: File, tokens: IntTable) -> None:
+        self._bytes = IntTable(file, 0, np.uint8, file.size)
         self._tokens = tokens
 
     def scan(self, details: dict[str, Any]) -> None:
         if self._bytes.count != self._tokens.count:
-            cause = f"it has {self._bytes.count:,} bytes for {self._tokens.count:,} tokens"
-            raise damaged(self._bytes.file, cause)
+            raise damaged(self._bytes.file, f"it has {self._bytes.count:,} bytes for {self._tokens.count:,} tokens")
 
-    def read(self, scan: Scan, piece: Piece, offsets: Integers) -> npt.NDArray[np.bool_]:
+    def read(self, scan: Scan, piece: Piece, offsets: Ints) -> npt.NDArray[np.bool_]:
         return self._bytes.stored(piece.stop - piece.tokens, piece.stop).astype(np.bool_)

@@ -16,24 +16,25 @@ import pyarrow as pa
 from riffle import DataError
 from riffle_server.formats.base import Piece, Scan, Shard, TokenFormat
 from riffle_server.formats.limits import MAX_ROW_BYTES
-from riffle_server.formats.tokens.token_tables import Integers, LossMask, Table, damaged
+from riffle_server.formats.tokens.token_tables import IntTable, LossMask, damaged
 from riffle_server.order.constants import PIECE_TOKENS, TOKEN_BYTES
+from riffle_server.order.keys import Ints
 
 
 class Documents(ABC):
-    """The documents of one shard. Making one costs no more than a look at its header."""
+    """Where the documents of one shard lie. Making one reads only the header."""
 
-    def __init__(self, tokens: Table, mask: LossMask | None = None) -> None:
+    def __init__(self, tokens: IntTable, mask: LossMask | None = None) -> None:
         self.tokens = tokens
         self.mask = mask
 
     @abstractmethod
-    def scan_ends(self, details: dict[str, Any]) -> Iterator[Integers]:
-        """Checks the index, and yields in bounded runs where each document ends. Notes in `details` what it learns."""
+    def scan_ends(self, details: dict[str, Any]) -> Iterator[Ints]:
+        """Checks the index, and yields the documents' ends in chunks. What `inner_ends` needs goes into `details`."""
 
     @abstractmethod
-    def inner_ends(self, scan: Scan, piece: Piece) -> Integers:
-        """Where each document of the piece ends, but for the last."""
+    def inner_ends(self, scan: Scan, piece: Piece) -> Ints:
+        """Where each document of the piece ends, except the last."""
 
     @property
     def gives_views(self) -> bool:
@@ -66,7 +67,7 @@ class TokenFile(TokenFormat):
         pieces = _cut(documents.tokens, ends, packing=packing)
         return Scan.of(pa.schema(fields), pieces, details, mappable=documents.gives_views)
 
-    def lengths(self, shard: Shard, scan: Scan, piece: Piece) -> Integers:
+    def lengths(self, shard: Shard, scan: Scan, piece: Piece) -> Ints:
         return np.diff(_offsets(shard, self._documents(shard), scan, piece))
 
     def read(self, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
@@ -87,8 +88,8 @@ class TokenFile(TokenFormat):
         yield pa.RecordBatch.from_arrays(arrays, names=list(values))
 
 
-def _offsets(shard: Shard, documents: Documents, scan: Scan, piece: Piece) -> Integers:
-    """The edges of the piece's rows, counted from its first token. Checked, as the engine copies by them."""
+def _offsets(shard: Shard, documents: Documents, scan: Scan, piece: Piece) -> Ints:
+    """The edges of the piece's rows, counted from its first token. Checked, since rows are copied by them."""
     inner = documents.inner_ends(scan, piece) if piece.rows > 1 else np.empty(0, np.int64)
     offsets = np.concatenate(([0], inner - (piece.stop - piece.tokens), [piece.tokens]))
     if len(offsets) != piece.rows + 1 or (offsets[1:] < offsets[:-1]).any():
@@ -96,10 +97,10 @@ def _offsets(shard: Shard, documents: Documents, scan: Scan, piece: Piece) -> In
     return offsets
 
 
-def _checked(shard: Shard, tokens: Table, runs: Iterable[Integers]) -> Iterator[Integers]:
-    """The runs of document ends, which must rise from 0 to exactly the number of tokens."""
+def _checked(shard: Shard, tokens: IntTable, chunks: Iterable[Ints]) -> Iterator[Ints]:
+    """The chunks of document ends, which must rise from 0 to exactly the number of tokens."""
     last = 0
-    for ends in runs:
+    for ends in chunks:
         if not len(ends):
             continue
         if ends[0] < last or (ends[1:] < ends[:-1]).any():
@@ -112,11 +113,11 @@ def _checked(shard: Shard, tokens: Table, runs: Iterable[Integers]) -> Iterator[
         raise damaged(shard.file, f"it holds {tokens.count:,} tokens, but its index has a last end at {last:,}")
 
 
-def _cut(tokens: Table, runs: Iterable[Integers], *, packing: bool) -> Iterator[Piece]:
-    """Ends each piece with the document that brings it to PIECE_TOKENS, however the ends are divided into runs."""
+def _cut(tokens: IntTable, chunks: Iterable[Ints], *, packing: bool) -> Iterator[Piece]:
+    """Ends each piece with the document that brings it to PIECE_TOKENS, however the ends are divided into chunks."""
     first = start = 0  # the document and the token at which the next piece starts
-    earlier = earlier_end = 0  # the documents and the tokens of earlier runs
-    for ends in runs:
+    earlier = earlier_end = 0  # the documents and the tokens of earlier chunks
+    for ends in chunks:
         while (index := int(ends.searchsorted(start + PIECE_TOKENS))) < len(ends):
             document, stop = earlier + index, int(ends[index])
             document_start = int(ends[index - 1]) if index else earlier_end

@@ -12,9 +12,9 @@ import pyarrow as pa
 
 from riffle import DataError
 from riffle_server.formats.base import Piece, Scan
+from riffle_server.formats.tensors import spans
+from riffle_server.order.keys import Ints
 from riffle_server.storage.files import File
-
-Integers = npt.NDArray[np.int64]
 
 RUN_ENTRIES = 1 << 20  # a scan holds this many entries of a table at once
 TOKEN_DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
@@ -32,7 +32,7 @@ def head_of(file: File) -> bytes:
     return file.memo("token file head", lambda: bytes(file.read(0, min(file.size, _HEAD_BYTES)).to_pybytes()), len)
 
 
-class Table:
+class IntTable:
     """`count` little-endian integers that start at byte `offset` of a file, and are known to fit in it."""
 
     def __init__(self, file: File, offset: int, dtype: npt.DTypeLike, count: int) -> None:
@@ -55,29 +55,26 @@ class Table:
     def stored(self, start: int, stop: int) -> npt.NDArray[Any]:
         return np.frombuffer(self.buffer(start, stop), self.dtype)
 
-    def read(self, start: int, stop: int) -> Integers:
+    def read(self, start: int, stop: int) -> Ints:
         return self.stored(start, stop).astype(np.int64, copy=False)
 
-    def ranges(self, start: int = 0) -> Iterator[tuple[int, int]]:
-        """The table from entry `start`, as bounded ranges."""
-        return ((first, min(first + RUN_ENTRIES, self.count)) for first in range(start, self.count, RUN_ENTRIES))
+    def ranges(self) -> Iterator[tuple[int, int]]:
+        """The whole table, in ranges that are small enough to hold."""
+        return spans(0, self.count, RUN_ENTRIES)
 
-    def runs(self, start: int = 0) -> Iterator[Integers]:
-        return (self.read(first, stop) for first, stop in self.ranges(start))
-
-    def rising_runs(self, last: int, what: str) -> Iterator[Integers]:
+    def rising_chunks(self, last: int, what: str) -> Iterator[Ints]:
         """The entries after the first, which must rise from 0 to `last`."""
         previous = 0
         for first, stop in self.ranges():
-            run = self.read(first, stop)
-            if run[0] < previous or (run[1:] < run[:-1]).any() or run[-1] > last or (first == 0 and run[0]):
+            chunk = self.read(first, stop)
+            if chunk[0] < previous or (chunk[1:] < chunk[:-1]).any() or chunk[-1] > last or (first == 0 and chunk[0]):
                 raise damaged(self.file, f"its {what} do not rise from 0 to {last:,}")
-            previous = int(run[-1])
-            yield run if first else run[1:]
+            previous = int(chunk[-1])
+            yield chunk if first else chunk[1:]
         if previous != last:
             raise damaged(self.file, f"its {what} end at {previous:,}, not {last:,}")
 
-    def pick(self, entries: Integers) -> Integers:
+    def pick(self, entries: Ints) -> Ints:
         """The values of some entries, given in rising order, in bounded reads however far apart they lie."""
         values = np.empty(len(entries), np.int64)
         done = 0
@@ -95,18 +92,18 @@ class LossMask(ABC):
         """Checks what is stored, and notes in `details` what `read` needs."""
 
     @abstractmethod
-    def read(self, scan: Scan, piece: Piece, offsets: Integers) -> npt.NDArray[np.bool_]:
+    def read(self, scan: Scan, piece: Piece, offsets: Ints) -> npt.NDArray[np.bool_]:
         """For each token of the piece, whether its loss counts. `offsets` are the edges of the piece's rows."""
 
 
-def mask_outside_spans(spans: Integers, counts: Integers, piece: Piece, offsets: Integers) -> npt.NDArray[np.bool_]:
+def mask_outside_spans(pairs: Ints, counts: Ints, piece: Piece, offsets: Ints) -> npt.NDArray[np.bool_]:
     """False within the spans: half-open pairs, `counts` of them for each row, counted from their document's start.
 
     As in Fast-LLM, spans may overlap and are cropped to their document.
     """
     rows = np.repeat(np.arange(piece.rows), counts)
     row_starts, row_stops = offsets[rows, None], offsets[rows + 1, None]
-    starts, stops = np.clip(spans - piece.skip + row_starts, row_starts, row_stops).T
+    starts, stops = np.clip(pairs - piece.skip + row_starts, row_starts, row_stops).T
     real = starts < stops
     changes = np.bincount(starts[real], minlength=piece.tokens + 1)
     changes -= np.bincount(stops[real], minlength=piece.tokens + 1)

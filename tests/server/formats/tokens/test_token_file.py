@@ -74,7 +74,7 @@ def small_sizes(monkeypatch):
     """So that a few dozen tokens cross the edges of pieces, and of the runs in which an index is read."""
     monkeypatch.setattr(token_file, "PIECE_TOKENS", PIECE)
     monkeypatch.setattr(token_tables, "RUN_ENTRIES", 7)
-    monkeypatch.setattr(megatron, "_MARK_DOCUMENTS", 5)
+    monkeypatch.setattr(megatron, "_DOCUMENTS_PER_TOTAL", 5)
 
 
 def random_documents(layout, seed, count=40):
