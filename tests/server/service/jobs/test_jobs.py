@@ -80,7 +80,7 @@ def test_a_second_run_never_gets_the_earlier_recipe_in_silence(common, tmp_path,
                 riffle.Stream(name, 2, rank=0, job="fresh", **options) as fresh,
             ):
                 assert take(first, 10) == take(fresh, 10) != old
-                assert first._opened.job == second._opened.job != running._opened.job
+                assert first._cursor.opened.job == second._cursor.opened.job != running._cursor.opened.job
 
 
 def test_contents_that_were_forgotten_are_known_again_once_a_stream_is_placed_on_them(tmp_path, monkeypatch):
