@@ -175,7 +175,7 @@ class RunOrder:
 
     @cached_property
     def _order_version(self) -> int:
-        return order_version(self.scanned_recipe.recipe)
+        return order_version(self.scanned_recipe.recipe, self.scanned_recipe.snapshots)
 
     def check_whole_steps(self, weighting: Weighting, position: int) -> None:
         """Refuses last="drop" if a source could fill no step of an epoch, under these weights or a later entry's."""

@@ -1,14 +1,17 @@
 """Which order version a recipe needs, and which reading of its files a run keeps.
 
-Order version 1 is all that release 1.0 can compute. A recipe that uses a later key gives checkpoints of version 2,
-which such a server refuses instead of resuming another order.
+Order version 1 is all that release 1.0 can compute. A later key, format or format option gives checkpoints of
+version 2, which such a server refuses instead of resuming another order.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields, is_dataclass, replace
 
+from riffle_server.catalog.index.snapshot import Snapshot
+from riffle_server.catalog.listing.listing import ListedShard
+from riffle_server.formats.registry import BUILT_IN
 from riffle_server.order.constants import ORDER_VERSION
 from riffle_server.recipe.values import Group, Recipe, Source
 
@@ -31,11 +34,36 @@ _VERSION_1_FIELDS = {
 }
 _VERSION_1_STAGES = {"splits", "where", "template", "tokenize", "columns", "pack"}
 _VERSION_1_CHOICES = {("Splits", "by"): ("hash", "range"), ("Pack", "too_long"): ("split", "truncate", "error")}
+_TEXT_OPTIONS = "encoding max_window"
+_CSV_OPTIONS = f"delimiter quote header skip_rows column_names types decimal nulls {_TEXT_OPTIONS}"
+# The built-in formats of 1.0, with their options.
+_VERSION_1_FORMATS = {
+    **dict.fromkeys(("parquet", "arrow", "megatron", "fast_llm"), ""),
+    **dict.fromkeys(("jsonl", "json"), f"ignore {_TEXT_OPTIONS}"),
+    **dict.fromkeys(("csv", "tsv"), _CSV_OPTIONS),
+    "text": f"by {_TEXT_OPTIONS}",
+    "tokens": "dtype eos bos",
+    "hdf5": "datasets strings",
+    "npy": "column",
+    "npz": "arrays",
+    "webdataset": "decode",
+    "mds": "parse_numbers",
+}
 
 
-def order_version(recipe: Recipe) -> int:
+def order_version(recipe: Recipe, snapshots: Iterable[Snapshot]) -> int:
+    """The snapshots tell the formats, which a recipe need not name."""
     is_released = all(source.stages.keys() <= _VERSION_1_STAGES for source in recipe.sources) and _is_version_1(recipe)
-    return ORDER_VERSION if is_released else NEWEST_ORDER_VERSION
+    shards = (each.shard.listed for snapshot in snapshots for each in snapshot.reader.shards)
+    return ORDER_VERSION if is_released and all(map(_was_readable, shards)) else NEWEST_ORDER_VERSION
+
+
+def _was_readable(shard: ListedShard) -> bool:
+    name, options = shard.format.name, shard.format.options
+    if name not in _VERSION_1_FORMATS:
+        return name not in BUILT_IN  # a plug-in is the same under both
+    is_newly_compressed = name not in ("webdataset", "mds") and shard.name.lower().endswith((".xz", ".bz2"))
+    return options.keys() <= set(_VERSION_1_FORMATS[name].split()) and not shard.revision and not is_newly_compressed
 
 
 def _is_version_1(value: object) -> bool:
