@@ -73,7 +73,7 @@ class ScanTask:
         if record is None:
             return None
         header, (schema, pieces) = records.decode(record)
-        if header["inodes"] != _inodes(self.listed) and header["samples"] != _samples(self.listed):
+        if header["inodes"] != _inodes(self.listed) and not _has_samples(self.listed, header["samples"]):
             return None
         table = np.frombuffer(pieces, "<i8").reshape(-1, len(Piece._fields))
         warnings = tuple(ScanWarning(*each) for each in header["warnings"])
@@ -152,7 +152,7 @@ def checked_again(shard: ScannedShard, options: Mapping[str, Any]) -> ListedShar
     companions = {role: again(info) for role, info in shard.listed.companions.items()}
     listed = replace(shard.listed, file=again(shard.listed.file), companions=companions)
     is_renumbered = _versions(listed) == _versions(shard.listed) and any(_inodes(listed))
-    if is_renumbered and _samples(listed) == shard.samples:
+    if is_renumbered and _has_samples(listed, shard.samples):
         return listed
     path = storage.file(listed.file).path
     try:
@@ -178,7 +178,13 @@ def _sample(file: File, digest: Any) -> None:
         digest.update(file.read(0, file.size))
 
 
+def _has_samples(listed: ListedShard, samples: str) -> bool:
+    return bool(samples) and _samples(listed) == samples
+
+
 def _samples(listed: ListedShard) -> str:
+    if all(info.size <= DIGEST_WHOLE_BYTES for info in _files(listed)):
+        return ""  # another scan reads no more, and its digest covers every byte
     digest = hashlib.sha256()
     for info in _files(listed):
         if info.inode:
