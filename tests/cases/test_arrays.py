@@ -145,6 +145,26 @@ def test_a_sound_file_that_lacks_what_an_option_names_is_not_skipped(tmp_path, o
         rows(recipe_of(tmp_path, {"format": options}, on_error="skip"))
 
 
+@pytest.mark.parametrize("shape", [(6, 2), (6, 3), (6,)])
+@pytest.mark.parametrize("names", [("clean.npy", "noisy.npy"), ("clean/0.npy", "noisy/0.npy")])
+def test_files_with_equal_rows_are_offered_as_columns(tmp_path, message, follow, names, shape):
+    clean, noisy = numbers(6, 2), numbers(*shape, start=100)
+    for name, values in zip(names, (clean, noisy), strict=True):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        np.save(tmp_path / name, values)
+    assert follow(tmp_path, message(tmp_path), "files") == as_rows(clean=clean, noisy=noisy)
+
+
+def test_numbered_shards_and_a_stated_column_get_no_such_offer(tmp_path, message, caplog):
+    for name in ("part-0.npy", "part-1.npy"):
+        np.save(tmp_path / name, numbers(6, 2))
+    assert "option" not in message(tmp_path)
+    np.save(tmp_path / "more-0.npy", numbers(6, 2))
+    np.save(tmp_path / "more-1.npy", numbers(6, 2))
+    assert len(rows(recipe_of(tmp_path, {"format": {"column": "x"}}))) == 24
+    assert "option" not in caplog.text
+
+
 def test_files_side_by_side_keep_their_rows_together_and_their_splits_apart(tmp_path):
     for split, start in (("train", 0), ("test", 1000)):
         np.save(tmp_path / f"X_{split}.npy", numbers(50, 1, start=start).repeat(10_000, 1))

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from riffle._wire.python_values import python_values
+
 # Field metadata on a column of variable-length lists of numbers. The count of numbers in every row, in decimal, says
 # that the rows seem to have one shape. VARIES says that they are arrays of differing shapes.
 VALUES_PER_ROW = b"riffle.values_per_row"
@@ -69,7 +71,7 @@ def _converter(field: pa.Field, column: pa.Array, memory: pa.Buffer | None) -> C
         kind, all_fixed, depth = kind.value_type, all_fixed and pa.types.is_fixed_size_list(kind), depth + 1
     mark = (field.metadata or {}).get(VALUES_PER_ROW)
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
-        return lambda start, stop: column[start:stop].to_pylist()
+        return lambda start, stop: python_values(column[start:stop])
     if all_fixed or mark not in (None, VARIES):
         whole = _shaped(column)
         if whole is not None and not np.ma.isMaskedArray(whole):

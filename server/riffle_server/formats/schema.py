@@ -20,6 +20,8 @@ from riffle_server.formats.options import spelled_list
 # Field metadata: the type was inferred from text, so the format can read the column as text if its Scan says so.
 WRITTEN_AS_TEXT = b"riffle.written_as_text"
 JSON_TEXT = b"riffle.json"  # field metadata: the column's text is JSON
+# Field metadata: some of its timestamps lie outside the years that nanoseconds reach.
+FAR_TIMES = b"riffle.far_times"
 
 Side = tuple[str, pa.Field]  # a column, and the name of the shard or source that has it
 
@@ -149,6 +151,8 @@ def _join_column(column: str, sides: list[Side]) -> pa.Field:
         joined = _join(joined, pa.string())
     filled = [field for _, field in sides if not types.is_null(field.type)]
     metadata = {}
+    if types.is_timestamp(joined) and any(FAR_TIMES in (field.metadata or {}) for field in filled):
+        joined, metadata[FAR_TIMES] = pa.timestamp("us", joined.tz), b""
     if is_list(joined) and (values_per_row := _values_per_row(filled, joined)):
         metadata[VALUES_PER_ROW] = values_per_row
     if all(is_written_as_text(field) for _, field in sides):

@@ -12,7 +12,10 @@ from itertools import islice
 import pyarrow as pa
 
 from riffle_server.catalog.index.shards import ScannedShard
+from riffle_server.formats.arrays.side_by_side import suggest_files
 from riffle_server.formats.casting import tensor_shape
+from riffle_server.formats.class_names import CLASSES
+from riffle_server.formats.registry import BUILT_IN
 from riffle_server.recipe.values import Source
 
 _ARRAY_FORMATS = ("hdf5", "npy", "npz")  # in tables and JSON, columns ordinarily come and go
@@ -26,6 +29,15 @@ def disagreements(source: Source, scanned: Sequence[ScannedShard], used: set[str
     shards = [shard for shard in scanned if shard.rows]
     of_arrays = all(shard.listed.format.name in _ARRAY_FORMATS for shard in shards)
     yield from islice(_scan_warnings(source, scanned, used), _MOST_WARNINGS)
+    if advice := side_by_side_advice(shards):
+        yield f'Source "{source.name}": each file gives rows of its own. {advice} If not, name their one `column`.'
+    for column, by_numbering in _class_names(shards).items():
+        if len(by_numbering) > 1 and _may_use(source, column, used):
+            first, second, *_ = by_numbering.values()
+            yield (
+                f'Source "{source.name}": the classes of column `{column}` are {first}, but {second}, so one number '
+                "may stand for two classes. Write the shards with one list of classes, or leave it out with `columns`."
+            )
     for column, by_shape in _holders(shards).items():
         if not _may_use(source, column, used):
             continue
@@ -38,6 +50,24 @@ def disagreements(source: Source, scanned: Sequence[ScannedShard], used: set[str
             )
         if len(fixed := [f"{list(shape)} in {names[0]}" for shape, names in by_shape.items() if shape]) > 1:
             yield f"{start} has rows of shape {fixed[0]}, but {fixed[1]}, so batches hold it as lists of any length."
+
+
+def side_by_side_advice(shards: Sequence[ScannedShard]) -> str:
+    """How to read .npy files as the columns of one table, if they look like that and no option has settled it."""
+    formats = (shard.listed.format for shard in shards)
+    if not all(each.name == "npy" and each.options.keys().isdisjoint({"column", "files"}) for each in formats):
+        return ""
+    return suggest_files({shard.listed.name: shard.rows for shard in shards})
+
+
+def _class_names(shards: Sequence[ScannedShard]) -> dict[str, dict[str, str]]:
+    """By column, and by each numbering of its classes: an example of that."""
+    found: dict[str, dict[str, str]] = defaultdict(dict)
+    for shard in shards:
+        if shard.listed.format.name in BUILT_IN:
+            for column, (shown, numbering) in shard.scan.details.get(CLASSES, {}).items():
+                found[column].setdefault(numbering, f"[{shown}] in {shard.listed.name}")
+    return found
 
 
 def _scan_warnings(source: Source, shards: Sequence[ScannedShard], used: set[str]) -> Iterator[str]:

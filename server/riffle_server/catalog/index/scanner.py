@@ -10,6 +10,7 @@ import numpy as np
 from riffle import DataError
 from riffle_server.catalog.index import records
 from riffle_server.catalog.index.blocks import join_parts
+from riffle_server.catalog.index.disagreements import side_by_side_advice
 from riffle_server.catalog.index.parts import Measure, ShardParts
 from riffle_server.catalog.index.pieces import PieceReader, stored_schema
 from riffle_server.catalog.index.shards import ScannedShard, ScanTask
@@ -56,7 +57,8 @@ class Scanner:
         pipeline = Pipeline.build(source, Context(stored, (), infos, selection.loaded, selection.dealt))
         for name in pipeline.inputs(tuple(pipeline.schema.names)).names:
             if name in conflicts:
-                raise conflicts[name]
+                advice = side_by_side_advice(scanned)
+                raise DataError(f"{conflicts[name]} {advice}") if advice else conflicts[name]
         pieces = PieceReader(source, pipeline)
         tokens = _counted_column(recipe, pieces, scanned)
         shards = [ShardParts(pieces, *each, tokens, recipe.skip_damaged) for each in zip(scanned, infos, strict=True)]

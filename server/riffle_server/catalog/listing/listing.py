@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from riffle import RecipeError
 from riffle_server.catalog.listing.finder import Finder, Found
 from riffle_server.catalog.listing.resolver import ManifestLineError, Resolver
-from riffle_server.catalog.listing.shard_names import partitions, shard_names
+from riffle_server.catalog.listing.shard_names import Partition, partitions, shard_names
 from riffle_server.formats.registry import find_format, format_class
 from riffle_server.order.constants import shard_sort_key
 from riffle_server.recipe.paths import shown
@@ -63,18 +63,18 @@ def _list(source: Source, storage: Storage) -> Listing:
     choices = {name: FormatChoice(name, source.format.options, source.as_released) for name in sorted(names)}
     for choice in choices.values():
         find_format(choice)  # checks the options while the recipe's place is at hand
-    return Listing(_named(by_split, choices), tuple(dict.fromkeys(notes)))
+    ordered = {split: by_split[split] for split in sorted(by_split, key=lambda split: (split != "train", split))}
+    columns, twins = partitions(list(ordered.values()), source.as_released)
+    return Listing(_named(ordered, choices, iter(columns)), tuple(dict.fromkeys(notes + twins)))
 
 
 def _named(
-    by_split: Mapping[str, Sequence[Found]], choices: Mapping[str, FormatChoice]
+    by_split: Mapping[str, Sequence[Found]], choices: Mapping[str, FormatChoice], columns: Iterator[Partition]
 ) -> dict[str, tuple[ListedShard, ...]]:
     """Train is named first and alone, so that adding another split never changes its order."""
-    splits = sorted(by_split, key=lambda split: (split != "train", split))
-    columns = iter(partitions([by_split[split] for split in splits]))
     taken: set[str] = set()
     listed = {}
-    for split in splits:
+    for split in by_split:
         names = shard_names(by_split[split])
         while not taken.isdisjoint(names):
             names = [f"{split}/{name}" for name in names]

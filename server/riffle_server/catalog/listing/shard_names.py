@@ -26,27 +26,41 @@ def shard_names(shards: Sequence[Found]) -> list[str]:
     return [_as_utf8(name) for name in names]
 
 
-def partitions(splits: Sequence[Sequence[Found]]) -> list[Partition]:
-    """The columns of each shard of each split in turn. All get the same keys, typed as pyarrow types them."""
-    found = [values for shards in splits for values in _partition_texts(shards)]
+def partitions(splits: Sequence[Sequence[Found]], as_released: bool = False) -> tuple[list[Partition], list[str]]:
+    """The columns of each shard of each split in turn, and warnings. All get the same keys.
+
+    They are typed as pyarrow types them, unless that makes two values one, as it does 7 and 007.
+    """
+    errors = "replace" if as_released else "backslashreplace"
+    found = [values for shards in splits for values in _partition_texts(shards, errors)]
     keys = dict.fromkeys(key for values in found for key in values)
-    integers = {
-        key for key in keys if all(_is_int32(text) for values in found if (text := values.get(key)) is not None)
-    }
-    return [
+    integers, notes = set(), []
+    for key in keys:
+        texts = sorted({text for values in found if (text := values.get(key)) is not None})
+        if not all(map(_is_int32, texts)):
+            continue
+        spelling = {int(text): text for text in texts}
+        twin = next((text for text in texts if spelling[int(text)] != text), None)
+        if twin:
+            outcome = "This run keeps them as one, as in release 1.0" if as_released else f"So `{key}` is read as text"
+            notes.append(f"The folders {key}={twin} and {key}={spelling[int(twin)]} spell one number. {outcome}.")
+        if as_released or not twin:
+            integers.add(key)
+    columns = [
         {key: int(text) if (text := values.get(key)) is not None and key in integers else text for key in keys}
         for values in found
     ]
+    return columns, notes
 
 
-def _partition_texts(shards: Sequence[Found]) -> Iterator[dict[str, str | None]]:
+def _partition_texts(shards: Sequence[Found], errors: str) -> Iterator[dict[str, str | None]]:
     """The key=value folders below the deepest folder that holds all roots."""
     roots = {root: root.split("/") for root in {shard.root for shard in shards}}
     shared = len(shared_start(roots.values()))
     for shard in shards:
         folders = [*roots[shard.root][shared:], *shard.relative.split("/")[:-1]]
         pairs = (_as_utf8(folder).split("=", 1) for folder in folders if folder.find("=") > 0)
-        yield {unquote(key): None if text == _HIVE_NULL else unquote(text) for key, text in pairs}
+        yield {unquote(key): None if text == _HIVE_NULL else unquote(text, errors=errors) for key, text in pairs}
 
 
 def _as_utf8(name: str) -> str:

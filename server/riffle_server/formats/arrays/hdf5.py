@@ -21,9 +21,10 @@ import pyarrow as pa
 from riffle import DataError, RecipeError
 from riffle_server.formats.arrays.hdf5_chunks import list_chunks, read_chunked
 from riffle_server.formats.arrays.hdf5_datasets import Choice, Dataset, find_tables
-from riffle_server.formats.arrays.hdf5_files import with_h5py
+from riffle_server.formats.arrays.hdf5_files import load_h5py, with_h5py
 from riffle_server.formats.arrays.named_arrays import names_option, sample_option
 from riffle_server.formats.base import VALUES_PER_ROW, VARIES, Format, Piece, Scan, ScanWarning, Shard
+from riffle_server.formats.class_names import CLASSES, describe_classes
 from riffle_server.formats.limits import MAX_ROW_BYTES, READ_BATCH_BYTES
 from riffle_server.formats.schema import conform, join_schemas
 from riffle_server.formats.tensors import (
@@ -53,7 +54,7 @@ Layouts = Mapping[str, Mapping[str, Any]]  # of one table's datasets, by column
 class Hdf5(Format):
     name = "hdf5"
     option_names = ("datasets", "groups", "sample", "strings")
-    version = 2
+    version = 3
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
@@ -79,16 +80,22 @@ class Hdf5(Format):
                 pieces.append(piece._replace(start=first + piece.start, stop=first + piece.stop))
             layouts = {name: it.layout for name, it in datasets.items()}
             described.append({"group": group, "first": first, "layouts": layouts})
+        enum_of = load_h5py().check_enum_dtype
+        enums = {name: enum_of(it.dtype) for datasets in tables.values() for name, it in datasets.items()}
+        classes = {
+            name: describe_classes({n: word for word, n in enum.items()}) for name, enum in enums.items() if enum
+        }
+        details = {"tables": described, CLASSES: classes}
         if not self._choice.groups:
             mappable = self._choice.sample == "row" and _is_mappable(list(tables[""].values()))
-            return Scan.of(schemas[""], pieces, {"tables": described}, mappable=mappable, warnings=warnings)
+            return Scan.of(schemas[""], pieces, details, mappable=mappable, warnings=warnings)
 
         joined = join_schemas((f"group {group!r} of {file.path}", schema) for group, schema in schemas.items())
         for name in joined.names:
             if not all(name in datasets for datasets in tables.values()):
                 text = f"Only some groups have {name}, which is null in the others. Name the columns in `datasets`."
                 warnings.append(ScanWarning(text, name))
-        return Scan.of(joined.append(pa.field(GROUP, pa.string())), pieces, {"tables": described}, warnings=warnings)
+        return Scan.of(joined.append(pa.field(GROUP, pa.string())), pieces, details, warnings=warnings)
 
     def row_offsets(self, scan: Scan) -> Mapping[str, int]:
         layouts = {} if self._choice.groups else scan.details["tables"][0]["layouts"]

@@ -15,6 +15,7 @@ from itertools import accumulate, pairwise
 import pyarrow as pa
 
 from riffle_server.formats.base import Format, Piece, Scan, Shard
+from riffle_server.formats.class_names import CLASSES, hugging_face_classes
 from riffle_server.formats.columnar import (
     HUGE_PIECE_BYTES,
     damaged,
@@ -32,13 +33,15 @@ from riffle_server.storage.files import File
 
 class Arrow(Format):
     name = "arrow"
+    version = 2
 
     def scan(self, shard: Shard) -> Scan:
         file = shard.file
         with reporting_damage(file, KIND, struct.error):
             contents = contents_of(file)
             opening = _opening(file, *contents.schema_range, contents.has_footer)
-            schema = stable_schema(file, pa.ipc.open_stream(opening).schema)
+            stored = pa.ipc.open_stream(opening).schema
+            schema = stable_schema(file, stored)
             tally = _Tally(file, schema)
             for message in contents.messages:
                 tally.add(message)
@@ -46,6 +49,7 @@ class Arrow(Format):
             "schema": [*contents.schema_range],
             "footer": contents.has_footer,
             "dictionaries": tally.dictionaries,
+            CLASSES: hugging_face_classes(stored),
         }
         return Scan.of(with_values_per_row(schema, tally.values_per_row()), tally.pieces(), details)
 

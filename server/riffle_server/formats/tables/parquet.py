@@ -14,34 +14,59 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from riffle import DataError, RiffleError
-from riffle_server.formats.base import Format, Piece, Scan, Shard
-from riffle_server.formats.columnar import HUGE_PIECE_BYTES, damaged, join_groups, reporting_damage, typed_as
+from riffle_server.formats.base import Ambiguous, Format, Piece, Scan, ScanWarning, Shard
+from riffle_server.formats.class_names import CLASSES
+from riffle_server.formats.columnar import (
+    HUGE_PIECE_BYTES,
+    damaged,
+    join_groups,
+    reporting_damage,
+    stable_schema,
+    typed_as,
+)
 from riffle_server.formats.limits import READ_BATCH_BYTES
+from riffle_server.formats.schema import FAR_TIMES
+from riffle_server.formats.tables.int96 import compare_units
 from riffle_server.formats.tables.parquet_footer import KIND, Footer, footer_of
 from riffle_server.storage.files import File
 
 _MAX_GAP_BYTES = 1 << 20  # unwanted bytes that are cheaper to read than to skip with another request
 _STREAM_BUFFER_BYTES = 16 << 20  # shared by the columns of a streamed piece
 _MIN_STREAM_BUFFER_BYTES = 64 << 10
+_WRAPPED = (
+    "Column `{}` has times outside the years 1677 to 2262. This run keeps the wrong years that release 1.0 gave them. "
+    "A new run reads them rightly."
+)
 
 
 class Parquet(Format):
     name = "parquet"
+    version = 2
 
     def scan(self, shard: Shard) -> Scan:
         with reporting_damage(shard.file, KIND):
             footer = footer_of(shard.file)
+            far, fine = _survey_int96(shard.file, footer)
+            is_coarse = far and not self.as_released
+            schema = _in_microseconds(shard.file, footer) if is_coarse else footer.schema
+        details = {CLASSES: footer.classes, **({"rounded": sorted(fine)} if is_coarse else {})}
+        warnings = [ScanWarning(_WRAPPED.format(name), name) for name in sorted(far) if self.as_released]
         pieces = join_groups(footer.rows, footer.sizes.sum(axis=1).tolist())
-        return Scan.of(footer.schema, pieces, digest=footer.digest)
+        return Scan.of(schema, pieces, details, footer.digest, warnings=warnings)
 
     def read(self, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        file, rows = shard.file, 0
+        file, rows, unit = shard.file, 0, "us" if "rounded" in scan.details else "ns"
+        for name in set(columns).intersection(scan.details.get("rounded", ())):
+            raise Ambiguous(
+                f"column {name!r} of {file.path} has nanoseconds, and the file has times outside the years 1677 to "
+                "2262. No Arrow type holds both. Write it in microseconds, or leave it out with `columns`."
+            )
         with reporting_damage(file, KIND):
             footer = footer_of(file)
             groups = [group for group in range(piece.start, piece.stop) if footer.rows[group]]
             leaves = sorted({leaf for column in columns for leaf in footer.leaves[column]})
             huge = footer.sizes[piece.start : piece.stop, leaves].sum() > HUGE_PIECE_BYTES
-            for batch in (_stream if huge else _read_whole)(file, footer, groups, leaves):
+            for batch in (_stream if huge else _read_whole)(file, footer, groups, leaves, unit):
                 rows += batch.num_rows
                 _check_text(file, batch)
                 yield typed_as(scan.schema, batch)
@@ -49,11 +74,33 @@ class Parquet(Format):
             raise damaged(file, KIND, f"row groups that should hold {piece.rows:,} rows hold {rows:,}")
 
 
-def _read_whole(file: File, footer: Footer, groups: list[int], leaves: list[int]) -> Iterator[pa.RecordBatch]:
+def _int96_columns(footer: Footer) -> list[str]:
+    is_int96 = [footer.metadata.schema.column(leaf).physical_type == "INT96" for leaf in range(footer.starts.shape[1])]
+    return [name for name, leaves in footer.leaves.items() if any(is_int96[leaf] for leaf in leaves)]
+
+
+def _survey_int96(file: File, footer: Footer) -> tuple[set[str], set[str]]:
+    """Reads those columns, since writers keep no statistics of them."""
+    if not (leaves := sorted(leaf for name in _int96_columns(footer) for leaf in footer.leaves[name])):
+        return set(), set()
+    groups = [group for group, rows in enumerate(footer.rows) if rows]
+    return compare_units(*(_stream(file, footer, groups, leaves, unit) for unit in ("ns", "us")))
+
+
+def _in_microseconds(file: File, footer: Footer) -> pa.Schema:
+    with _reader(_Source(file), footer, 0, "us") as reader:
+        coarse, names = stable_schema(file, reader.schema_arrow), _int96_columns(footer)
+    marked = {name: coarse.field(name).with_metadata({FAR_TIMES: ""}) for name in names}
+    return pa.schema(marked.get(field.name, field) for field in footer.schema)
+
+
+def _read_whole(
+    file: File, footer: Footer, groups: list[int], leaves: list[int], unit: str
+) -> Iterator[pa.RecordBatch]:
     starts, stops = (edges[groups][:, leaves].ravel().tolist() for edges in (footer.starts, footer.stops))
     # Each row group has a dictionary of its own, and together they may not fit the type of the indices.
     apart = len(groups) > 1 and any(_has_dictionary(kind) for kind in footer.schema.types)
-    with _reader(_Source(file, _join_ranges(starts, stops)), footer, buffer_size=0) as reader:
+    with _reader(_Source(file, _join_ranges(starts, stops)), footer, 0, unit) as reader:
         for run in [[group] for group in groups] if apart else [groups]:
             table = reader.read_row_groups(run, column_indices=leaves, use_threads=False)
             yield from table.combine_chunks().to_batches()
@@ -86,9 +133,9 @@ def _has_dictionary(kind: pa.DataType) -> bool:
     return pa.types.is_dictionary(kind) or any(map(_has_dictionary, children))
 
 
-def _stream(file: File, footer: Footer, groups: list[int], leaves: list[int]) -> Iterator[pa.RecordBatch]:
+def _stream(file: File, footer: Footer, groups: list[int], leaves: list[int], unit: str) -> Iterator[pa.RecordBatch]:
     buffer_size = max(_MIN_STREAM_BUFFER_BYTES, _STREAM_BUFFER_BYTES // len(leaves))
-    with _reader(_Source(file), footer, buffer_size) as reader:
+    with _reader(_Source(file), footer, buffer_size, unit) as reader:
         for group in groups:
             size = max(1, int(footer.sizes[group, leaves].sum()))
             batch_rows = max(1, min(footer.rows[group], footer.rows[group] * READ_BATCH_BYTES // size))
@@ -106,7 +153,7 @@ def _join_ranges(starts: list[int], stops: list[int]) -> list[tuple[int, int]]:
 
 
 @contextmanager
-def _reader(source: _Source, footer: Footer, buffer_size: int) -> Iterator[pq.ParquetReader]:
+def _reader(source: _Source, footer: Footer, buffer_size: int, int96_unit: str) -> Iterator[pq.ParquetReader]:
     reader = pq.ParquetReader()
     try:
         reader.open(
@@ -114,6 +161,7 @@ def _reader(source: _Source, footer: Footer, buffer_size: int) -> Iterator[pq.Pa
             metadata=footer.metadata,
             buffer_size=buffer_size,
             pre_buffer=False,
+            coerce_int96_timestamp_unit=int96_unit,
             page_checksum_verification=True,
             arrow_extensions_enabled=True,
         )

@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from riffle import DataError
+from riffle_server.formats.class_names import hugging_face_classes
 from riffle_server.formats.columnar import damaged, is_list_of_numbers, stable_schema, with_values_per_row
 from riffle_server.formats.limits import MAX_ROW_BYTES
 from riffle_server.formats.tables.thrift import Struct, decode_struct
@@ -54,6 +55,7 @@ class Footer:
     stops: npt.NDArray[np.int64]
     sizes: npt.NDArray[np.int64]  # bytes once decoded
     digest: bytes
+    classes: dict[str, list[str]]
 
 
 class _Chunk(NamedTuple):
@@ -123,7 +125,8 @@ def _parse(file: File) -> Footer:
             if len(shares) == 1 and not min(shares)[1]:
                 counts[field.name] = min(shares)[0]
     digest = hashlib.sha256(raw).digest()
-    return Footer(metadata, with_values_per_row(schema, counts), leaves, rows, starts, stops, sizes, digest)
+    schema, classes = with_values_per_row(schema, counts), hugging_face_classes(reader.schema_arrow)
+    return Footer(metadata, schema, leaves, rows, starts, stops, sizes, digest, classes)
 
 
 def _typed(value: object, kind: type[T]) -> T:
