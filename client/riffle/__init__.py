@@ -22,6 +22,8 @@ __all__ = [
     "Unavailable",
     "status",
 ]
+for _name in __all__:  # tracebacks and pickles then name the public module, so the private ones may move
+    globals()[_name].__module__ = __name__
 
 
 def __getattr__(name: str) -> object:

@@ -110,7 +110,7 @@ class _Loop(Iterator[Any]):
             self._failed = (before, cursor_of(self._stream).place) if isinstance(error, Exception) else None
             go_to(self._stream, before)
             raise
-        loader._extent = Extent.of(batch)
+        loader._extent = Extent(batch._part.end, batch.valid)
         return item
 
     def _from_workers(self, before: Place) -> Any:

@@ -132,10 +132,8 @@ def _in_worker() -> bool:
 
 def _layout(stream: Stream) -> str | None:
     """What gives a worker's `skip` its meaning."""
-    cursor = cursor_of(stream)
-    return (
-        f"worker {cursor.request.worker} of {cursor.request.workers}, {cursor.global_batch}" if _in_worker() else None
-    )
+    request, global_batch = cursor_of(stream).request, cursor_of(stream).global_batch
+    return f"worker {request.worker} of {request.workers}, {global_batch}" if _in_worker() else None
 
 
 def raising(error: RiffleError) -> Iterator[Any]:

@@ -30,28 +30,14 @@ from riffle._wire.errors import RiffleError
 
 Transform = Callable[[Batch], Any]
 
-_OPTIONS = (
-    "num_workers",
-    "pin_memory",
-    "timeout",
-    "worker_init_fn",
-    "multiprocessing_context",
-    "prefetch_factor",
-)
+_OPTIONS = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor")
 
 
 class Extent(NamedTuple):
     """What adapters must know of a batch, whatever `transform` has made of it."""
 
-    rows: int = 0
-    samples: int = 0  # its rows without the fillers
     end: int = 0  # the position after the whole step
     valid: np.ndarray = np.zeros(0, bool)  # false for fillers
-
-    @staticmethod
-    def of(batch: Batch) -> Extent:
-        part = batch._part
-        return Extent(part.stop - part.start, part.samples, part.end, batch.valid)
 
 
 class Workers:
@@ -170,7 +156,7 @@ class _Reader(torch.utils.data.Dataset[Any]):
                 return None
         except RiffleError as error:
             return error  # if it were raised, PyTorch would bury its message in a traceback
-        extent, place = Extent.of(batch), cursor_of(self._stream).place._replace(skip=0)
+        extent, place = Extent(batch._part.end, batch.valid), cursor_of(self._stream).place._replace(skip=0)
         try:
             return Result(transformed(self._transform, batch), extent, place)
         except Exception as error:

@@ -46,16 +46,11 @@ class Lease:
     def _take(self, stem: Path) -> None:
         # A server that is just ending hangs up without a word, and the next attempt starts another.
         for _ in range(3):
-            lease = _connect_or_start(stem)
-            try:
-                answer = _greeting(lease)
-                if answer.startswith("unix:"):
+            with _connect_or_start(stem) as lease:
+                if (answer := _greeting(lease)).startswith("unix:"):
                     lease.setblocking(False)
-                    self._socket, self._address = lease, answer
+                    self._socket, self._address = lease.dup(), answer
                     return
-            finally:
-                if self._socket is not lease:
-                    lease.close()
             if answer:
                 raise RecipeError(f"the private server cannot start: {answer}")
         log = stem.with_suffix(".log")

@@ -6,6 +6,7 @@ and waits for minutes when its head is away. It runs by path and imports only Ra
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import logging
 import os
@@ -26,10 +27,8 @@ def replica_actors(name: str) -> dict[str, Any]:
     actors = {}
     for each in ray.util.list_named_actors(all_namespaces=True):
         if each["namespace"] == NAMESPACE and each["name"].rpartition("/")[0] == name:
-            try:
+            with contextlib.suppress(ValueError):  # stopped just now
                 actors[each["name"]] = ray.get_actor(each["name"], NAMESPACE)
-            except ValueError:  # stopped just now
-                continue
     return actors
 
 

@@ -21,14 +21,8 @@ def describe_sources(opened: Opened, checkpoint: Checkpoint) -> list[SourceInfo]
     weights = {state.key: state.weight for state in checkpoint.phase.sources}
     rates = [weights[source.key] * source.sample_size for source in opened.sources]
     total = sum(rates)
+    tokens = [each.tokens if each.HasField("tokens") else None for each in opened.sources]
     return [
-        SourceInfo(
-            each.name,
-            each.samples,
-            rate / total,
-            each.shards,
-            each.rows,
-            each.tokens if each.HasField("tokens") else None,
-        )
-        for each, rate in zip(opened.sources, rates, strict=True)
+        SourceInfo(each.name, each.samples, rate / total, each.shards, each.rows, count)
+        for each, rate, count in zip(opened.sources, rates, tokens, strict=True)
     ]

@@ -37,8 +37,6 @@ class Stream:
     docs/python.md describes the arguments. A stream is for one thread at a time.
     """
 
-    __module__ = "riffle"
-
     def __init__(
         self,
         recipe: RecipeArgument,

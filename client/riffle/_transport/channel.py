@@ -49,7 +49,7 @@ class Lost(Exception):
 
 def open_channel(server: Server, endpoint: Endpoint) -> grpc.Channel:
     note_channel()
-    if not server._uses_tls:
+    if server.ca is None and server.cert is None:
         if server.secret and not _is_on_this_machine(endpoint):
             _warn_of_plain_secret(endpoint.shown)
         return grpc.insecure_channel(endpoint.target, _OPTIONS)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import socket
 from typing import NamedTuple
 
+from riffle._ray.roster import replica_addresses
 from riffle._wire import DEFAULT_PORT
 from riffle._wire.errors import RecipeError
 
@@ -40,15 +41,9 @@ def _resolve(address: str) -> list[Endpoint]:
         return []
     numbers = sorted({str(answer[4][0]) for answer in answers})
     # A machine with both kinds of address is one replica, and servers listen on IPv4 unless told otherwise.
-    targets = [f"{number}:{port}" for number in numbers if ":" not in number] or [f"[{n}]:{port}" for n in numbers]
-    return [
-        Endpoint(
-            f"{'ipv6' if '[' in target else 'ipv4'}:{target}",
-            host,
-            address if len(targets) == 1 else f"{address} ({target})",
-        )
-        for target in targets
-    ]
+    ipv4 = [f"{number}:{port}" for number in numbers if ":" not in number]
+    kind, targets = ("ipv4", ipv4) if ipv4 else ("ipv6", [f"[{number}]:{port}" for number in numbers])
+    return [Endpoint(f"{kind}:{each}", host, f"{address} ({each})" if targets[1:] else address) for each in targets]
 
 
 def _is_on_ray(address: str) -> bool:
@@ -57,8 +52,6 @@ def _is_on_ray(address: str) -> bool:
 
 def _resolve_on_ray(address: str) -> list[Endpoint]:
     """Replicas move from node to node, so their certificates carry the name."""
-    from riffle._ray.roster import replica_addresses
-
     name, _, cluster = address.removeprefix("ray:").partition("@")
     return [
         Endpoint(endpoint.target, name, f"ray:{name} ({endpoint.shown})")

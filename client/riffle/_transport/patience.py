@@ -9,6 +9,7 @@ from riffle._transport.call import SILENCE_SECONDS
 from riffle._transport.channel import Lost, no_answer
 from riffle._transport.server import PRIVATE, Server
 
+_FIRST_PATIENCE, _PATIENCE = 15.0, 120.0  # a server that has never answered is more likely mistyped than restarting
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.02, 2.0
 _random = random.SystemRandom()  # the user's generator must not move, and forked workers must not retry in step
 
@@ -17,7 +18,8 @@ class Patience:
     """For one run of failures. It adds up waits and attempts, since the clock also runs while a process is paused."""
 
     def __init__(self, server: Server, has_answered: bool) -> None:
-        self._address, self._seconds = server.address, server._seconds(has_answered)
+        default = _PATIENCE if has_answered else _FIRST_PATIENCE
+        self._address, self._seconds = server.address, default if server.patience is None else server.patience
         self._spent = 0.0
         self._attempt_began = time.monotonic()
 

@@ -8,7 +8,6 @@ from dataclasses import KW_ONLY, dataclass, field
 from riffle._wire.errors import RecipeError
 
 PRIVATE = "local"
-_FIRST_PATIENCE, _PATIENCE = 15.0, 120.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,17 +36,6 @@ class Server:
             raise RecipeError("mutual TLS needs both `cert` and `key`.")
         if self.patience is not None and not (isinstance(self.patience, int | float) and self.patience >= 0):
             raise RecipeError(f"patience is {self.patience!r}. Give a number of seconds.")
-
-    @property
-    def _uses_tls(self) -> bool:
-        return self.ca is not None or self.cert is not None
-
-    def _seconds(self, has_answered: bool) -> float:
-        """A server that has never answered is more likely mistyped than restarting."""
-        return self.patience if self.patience is not None else _PATIENCE if has_answered else _FIRST_PATIENCE
-
-
-Server.__module__ = "riffle"
 
 
 def server_for(server: Server | str | None) -> Server:
