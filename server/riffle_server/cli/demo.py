@@ -7,8 +7,8 @@ import signal
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
@@ -37,7 +37,7 @@ _SOURCES_SHOWN = 12
 
 
 class Differences(NamedTuple):
-    """Of an interrupted run from an unbroken one, in samples."""
+    """How many samples of an interrupted run differ from those of an unbroken run."""
 
     lost: int
     repeated: int
@@ -63,7 +63,8 @@ def demo(recipe: str | None, split: str, seed: int | None, resources: Resources)
     """
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that these clean up too, as Ctrl-C does
         signal.signal(number, signal.default_int_handler)
-    with _workplace() as (folder, processes):
+    with tempfile.TemporaryDirectory(prefix="riffle-demo-") as name, closing(Processes(Path(name))) as processes:
+        folder = Path(name)
         _say("", _bold("Can a job be killed, and go on exactly where it was with fewer ranks?"), "")
         # Scans of a user's data are worth keeping. Nothing else is.
         cache = resources.cache.absolute() if recipe else folder / "cache"
@@ -72,28 +73,23 @@ def demo(recipe: str | None, split: str, seed: int | None, resources: Resources)
             recipe = str(write_corpus(folder / "corpus"))
             _say("We write a small corpus, and mix it with this recipe:", "", *_indented(RECIPE.splitlines()), "")
         parsed = recipe_at(recipe)
-        stream_state = Seeker(scan(resources.catalog(), parsed, split)).start(Geometry(), seed)
+        stream = Seeker(scan(resources.catalog(), parsed, split)).start(Geometry(), seed)
         served = local_path(recipe)
         if parsed == recipe_for_data(recipe):  # a server takes only recipe files
             served = folder / "data.yaml"
             served.write_text(json.dumps({"sources": [_absolute(recipe)]}, ensure_ascii=False), encoding="utf-8")
-        unbroken, interrupted = _rehearse(processes, served, resources, stream_state)
+        unbroken, interrupted = _rehearse(processes, served, resources, stream)
     differences = Differences.between(unbroken, interrupted)
-    _say(
-        "",
-        *_indented(_shares(stream_state.run_order.scanned_recipe, interrupted)),
-        "",
-        *_verdict(len(unbroken), differences),
-        "",
-    )
+    shares = _shares(stream.run_order.scanned_recipe, interrupted)
+    _say("", *_indented(shares), "", *_verdict(len(unbroken), differences), "")
     sys.exit(int(any(differences)))
 
 
 def _rehearse(
-    processes: Processes, recipe: Path, resources: Resources, stream_state: StreamState
+    processes: Processes, recipe: Path, resources: Resources, stream: StreamState
 ) -> tuple[list[Sample], list[Sample]]:
     """The samples of an unbroken run, and those of a run that is killed and resumed."""
-    run_order, total = stream_state.run_order, _samples_to_take(stream_state)
+    run_order, total = stream.run_order, _samples_to_take(stream)
     first_size, second_size = min(32, total // 40), min(50, total // 30)
     train = partial(
         processes.train, recipe=recipe.name, split=run_order.scanned_recipe.split, seed=run_order.rules.seed
@@ -103,7 +99,7 @@ def _rehearse(
     _step(1, "Serve", f"a server listens on {server}")
     before = train(4, total * 2 // 5, server=server, batch_size=first_size)
     _step(2, "Train", f"4 rank processes take {len(before.samples):,} samples in batches of {first_size}")
-    processes.kill_all()
+    processes.close()
     _step(3, "Crash", f"SIGKILL for all 4 ranks and the server, after step {before.steps:,}")
     _say(f"{'':14}what is left is one checkpoint of {len(before.checkpoint):,} characters: {before.checkpoint[:16]}...")
 
@@ -115,25 +111,23 @@ def _rehearse(
     return unbroken.samples[:total], (before.samples + after.samples)[:total]
 
 
-def _samples_to_take(stream_state: StreamState) -> int:
-    """One epoch, unless that is too much to wait for or too little to cut."""
-    run_order, mark = stream_state.run_order, stream_state.mark
+def _samples_to_take(stream: StreamState) -> int:
+    """One epoch, within limits that keep the demo short and leave steps on both sides of the crash."""
+    run_order, mark = stream.run_order, stream.mark
     size = mean_sample_bytes(run_order, mark) * (_PACKED_GROWTH if run_order.scanned_recipe.recipe.pack else 1)
     return max(_LEAST_SAMPLES, min(run_order.steps.left(mark), _MOST_SAMPLES, _MOST_BYTES // size))
 
 
-def _shares(scanned_recipe: ScannedRecipe, samples: Sequence[Sample]) -> list[str]:
+def _shares(scanned: ScannedRecipe, samples: Sequence[Sample]) -> list[str]:
     counts = Counter(source for source, _ in samples)
-    names = [source.name for source in scanned_recipe.sources]
-    sizes = [counts[name] * scanned_recipe.sample_size(number) for number, name in enumerate(names)]
+    names = [source.name for source in scanned.sources]
+    sizes = [counts[name] * scanned.sample_size(number) for number, name in enumerate(names)]
     total = sum(sizes)
     rows = [
         (name, f"{float(asked):.1%}", f"{size / total:.1%}", f"{counts[name]:,}", "#" * round(40 * size / total))
-        for name, asked, size in zip(names, shares_at(scanned_recipe, 0)[-1][1].asked, sizes, strict=True)
+        for name, asked, size in zip(names, shares_at(scanned, 0)[-1][1].asked, sizes, strict=True)
     ]
-    asked_heading = (
-        "asked at first" if scanned_recipe.schedule or scanned_recipe.recipe.epoch == "each_once" else "asked"
-    )
+    asked_heading = "asked at first" if scanned.schedule or scanned.recipe.epoch == "each_once" else "asked"
     lines = table([("source", asked_heading, "delivered", "samples", ""), *rows[:_SOURCES_SHOWN]], "<>>><")
     return lines + [f"and {len(rows) - _SOURCES_SHOWN:,} more"] * (len(rows) > _SOURCES_SHOWN)
 
@@ -144,16 +138,6 @@ def _verdict(total: int, differences: Differences) -> list[str]:
     if any(differences):
         return [*counts, "", _bold("No. The resumed run differs from the unbroken one. Please report this.", "red")]
     return [*counts, "", _bold(f"Yes. All {total:,} samples are those of the unbroken run, in its order.", "green")]
-
-
-@contextmanager
-def _workplace() -> Iterator[tuple[Path, Processes]]:
-    with tempfile.TemporaryDirectory(prefix="riffle-demo-") as folder:
-        processes = Processes(Path(folder))
-        try:
-            yield Path(folder), processes
-        finally:
-            processes.kill_all()
 
 
 def _absolute(path: str) -> str:

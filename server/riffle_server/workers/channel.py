@@ -28,7 +28,7 @@ _SIZE = struct.Struct("<Q")
 
 
 class Message:
-    """A File in it travels as its FileInfo, and stays behind in `files`."""
+    """A pickled message. Each File in it is sent as its FileInfo, and `files` keeps it to answer the reads."""
 
     def __init__(self, kind: str, value: object = None) -> None:
         files: dict[FileInfo, File] = {}
@@ -56,7 +56,7 @@ class Channel:
         sizes = b"".join(_SIZE.pack(len(each)) for each in (message.parts, *message.parts))
         try:
             with self._sending:
-                for part in (sizes, *message.parts):
+                for part in (memoryview(sizes), *message.parts):
                     self.connection.sendall(part)
         except ConnectionError:
             raise EOFError from None
@@ -88,7 +88,7 @@ class Channel:
 
 
 def error_message(error: Exception) -> Message:
-    """The error itself, or if a pickle would not give it back, its text in the nearest class that can travel."""
+    """Sends the error itself if it survives pickling. Otherwise sends its text, in its public base class."""
     if not isinstance(error, RiffleError):
         error.add_note("".join(traceback.format_tb(error.__traceback__)))
     try:

@@ -9,10 +9,9 @@ import pickle
 import secrets
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from riffle import RecipeError, RiffleError, Unavailable
 from riffle._wire.ray_cluster import join_cluster
@@ -38,7 +37,7 @@ def ray_runner(state: str) -> Iterator[RayRunner]:
 
 
 class RayRunner:
-    """Threads may share it. A node shows that it has the same store by finding `marker` there."""
+    """Threads may share it. Each node looks for the record `marker`, to check that it has the same store."""
 
     def __init__(self, ray: Any, state: str, marker: Key) -> None:
         self._ray, self._store = ray, (state, marker)
@@ -46,7 +45,8 @@ class RayRunner:
         self._threads = ThreadRunner()
 
     def run(self, tasks: Sequence[Task[T]], cache: Cache, activity: str, progress: Progress) -> list[T]:
-        results: list[Any] = self._threads.run([_LookUp(task) for task in tasks], cache, activity, progress)
+        progress.expect(activity, len(tasks))
+        results: list[Any] = self._threads.map(lambda task: task.cached(cache), tasks, progress, is_local=False)
         missing = [index for index, result in enumerate(results) if result is None]
         progress.expect(f"{activity} on Ray", len(missing))
         for index, result in zip(missing, self._run([tasks[index] for index in missing], progress), strict=True):
@@ -100,20 +100,6 @@ class RayRunner:
             return self._ray.get(reference)
         except self._ray.exceptions.RayError as error:
             return Unavailable(f"a Ray task failed. Check that every node has this version of Riffle. {error}")
-
-
-@dataclass(frozen=True, slots=True)
-class _LookUp(Generic[T]):
-    """Gives None for a task that still has to run."""
-
-    task: Task[T]
-    is_local: bool = False
-
-    def cached(self, cache: Cache) -> T | None:
-        return self.task.cached(cache)
-
-    def run(self, cache: Cache) -> None:
-        return None
 
 
 # The rest runs in Ray's workers.

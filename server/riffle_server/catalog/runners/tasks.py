@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
@@ -11,6 +11,7 @@ from riffle_server.machine import CORES
 from riffle_server.storage.cache.cache import Cache
 
 T = TypeVar("T")
+U = TypeVar("U")
 T_co = TypeVar("T_co", covariant=True)
 
 
@@ -56,19 +57,29 @@ class ThreadRunner:
         self._pool = ThreadPoolExecutor(128, "scan")
 
     def run(self, tasks: Sequence[Task[T]], cache: Cache, activity: str, progress: Progress) -> list[T]:
+        def finish(task: Task[T]) -> T:
+            result = task.cached(cache)
+            return task.run(cache) if result is None else result
+
+        progress.expect(activity, len(tasks))
+        return self.map(finish, tasks, progress, is_local=all(task.is_local for task in tasks))
+
+    def map(self, function: Callable[[U], T], tasks: Sequence[U], progress: Progress, *, is_local: bool) -> list[T]:
         results: list[Any] = [None] * len(tasks)
         failures: dict[int, BaseException] = {}
         waiting = iter(range(len(tasks)))
-        progress.expect(activity, len(tasks))
 
         def work() -> None:
             while not failures and (index := next(waiting, None)) is not None:
                 try:
-                    results[index] = self._finish(tasks[index], cache, progress)
+                    if progress.cancelled:
+                        raise InterruptedError("the scan was cancelled")
+                    results[index] = function(tasks[index])
+                    progress.count()
                 except BaseException as error:
                     failures[index] = error
 
-        threads = CORES if all(task.is_local for task in tasks) else 32
+        threads = CORES if is_local else 32  # remote work mostly waits
         others = [self._pool.submit(work) for _ in range(min(threads, len(tasks)) - 1)]
         work()
         for other in others:
@@ -77,12 +88,3 @@ class ThreadRunner:
         if failures:
             raise failures[min(failures)]
         return results
-
-    def _finish(self, task: Task[T], cache: Cache, progress: Progress) -> T:
-        if progress.cancelled:
-            raise InterruptedError("the scan was cancelled")
-        result = task.cached(cache)
-        if result is None:
-            result = task.run(cache)
-        progress.count()
-        return result

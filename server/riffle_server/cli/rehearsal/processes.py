@@ -10,7 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import riffle
 from riffle_server.service.state import Resources
@@ -25,7 +25,7 @@ class Run(NamedTuple):
 
 
 class Processes:
-    """They work in `folder`, and write their logs there."""
+    """They run in `folder`, and write their logs there. Closing kills them, and more can be started afterwards."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -50,7 +50,7 @@ class Processes:
             steps, checkpoint = steps + 1, reports[0]["checkpoint"]
         return Run(received, steps, checkpoint)
 
-    def kill_all(self) -> None:
+    def close(self) -> None:
         with _uninterrupted():
             for process in self._running:
                 process.kill()
@@ -64,7 +64,7 @@ class Processes:
             if "error" in report:
                 raise getattr(riffle, report["error"])(report["message"])
             with contextlib.suppress(BrokenPipeError):  # its next line tells why
-                print(file=_pipe(rank.stdin), flush=True)
+                print(file=rank.stdin, flush=True)
             yield report
 
     def _start(self, program: str, *arguments: str) -> subprocess.Popen[str]:
@@ -83,7 +83,7 @@ class Processes:
         return process
 
     def _line_from(self, process: subprocess.Popen[str]) -> str:
-        line = _pipe(process.stdout).readline()
+        line = process.stdout.readline() if process.stdout else ""
         if not line.endswith("\n"):
             status, log = process.wait(), self._running[process].read_text(errors="replace")
             raise riffle.RiffleError(f"a process of the demo ended early, with status {status}.\n{log[-2000:]}".strip())
@@ -101,8 +101,3 @@ def _uninterrupted() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if held:
             signal.raise_signal(signal.SIGINT)
-
-
-def _pipe(pipe: IO[str] | None) -> IO[str]:
-    assert pipe is not None
-    return pipe

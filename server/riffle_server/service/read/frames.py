@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import io
 from collections import deque
 from concurrent.futures import Executor
@@ -19,10 +18,6 @@ from riffle_server.run.run_order import StreamState
 from riffle_server.service.read.shared_slots import SharedSlots
 
 FRAME_BYTES = 4_000_000  # under the 4 MiB that a gRPC client takes by default
-# With None, it gives bytes that have not been zeroed. That saves 40% of the processor time of making a frame.
-_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
-    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +34,7 @@ def data_frame(payload: PayloadReader) -> bytes:
     size = min(payload.left, FRAME_BYTES)
     prefix = data_header(size, more=payload.left > size)
     # gRPC takes only `bytes`. BytesIO lets them be filled in place, and then hands them over without a copy.
-    frame = io.BytesIO(_new_bytes(None, len(prefix) + size))
+    frame = io.BytesIO(bytes(len(prefix) + size))
     frame.write(prefix)
     with frame.getbuffer() as memory:
         payload.read_into(memory[len(prefix) :])
@@ -49,8 +44,8 @@ def data_frame(payload: PayloadReader) -> bytes:
 class Packager:
     """Packages one consumer's spans, in order."""
 
-    def __init__(self, stream_state: StreamState, helpers: Executor, slots: SharedSlots | None) -> None:
-        self._run_order, self._anchor, self._last_sent = stream_state.run_order, stream_state.anchor, stream_state.mark
+    def __init__(self, stream: StreamState, helpers: Executor, slots: SharedSlots | None) -> None:
+        self._run_order, self._anchor, self._last_sent = stream.run_order, stream.anchor, stream.mark
         self._helpers, self._slots = helpers, slots
         self.slot: int | None = None  # the offset in shared memory that the next span may take
 

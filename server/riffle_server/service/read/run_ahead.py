@@ -60,11 +60,10 @@ class RunAhead:
         self.reserved = 0
         self._offered = 0
 
-    def flow_window(self, stream_state: StreamState, consumer_id: ConsumerId, may_share_memory: bool) -> FlowWindow:
-        run_order = stream_state.run_order
-        global_batch = max(run_order.rules.widths or (run_order.steps.global_batch,))
+    def flow_window(self, stream: StreamState, consumer_id: ConsumerId, may_share_memory: bool) -> FlowWindow:
+        run_order, global_batch = stream.run_order, stream.run_order.largest_step
         batch = global_batch // consumer_id.world_size
-        step_bytes = batch * max(mean_sample_bytes(run_order, stream_state.mark), _MIN_SAMPLE_BYTES)
+        step_bytes = batch * max(mean_sample_bytes(run_order, stream.mark), _MIN_SAMPLE_BYTES)
         if step_bytes > self._budget.memory // 2:
             raise RecipeError(
                 f"a batch of {batch:,} samples takes about {format_size(step_bytes)}, more than half of the server's "
@@ -75,35 +74,32 @@ class RunAhead:
         part = min(self._budget.run_ahead // (consumer_id.world_size * consumer_id.workers), left // 3)
         spare = _SPARE if may_share_memory else 0
         fair = max(part // (_DEPTH + spare), min(part // _DEPTH, _KEPT_SPAN_BYTES - 1))
-        most = min(
-            _SPAN_BYTES // step_bytes,
-            _SPAN_SAMPLES // batch,
-            MAX_SPAN_POSITIONS // (global_batch * consumer_id.workers),
-        )
+        positions = global_batch * consumer_id.workers  # from one step of this consumer to its next
+        most = min(_SPAN_BYTES // step_bytes, _SPAN_SAMPLES // batch, MAX_SPAN_POSITIONS // positions)
         steps = max(1, min(most, max(fair, _MIN_SPAN_BYTES) // step_bytes))
         can_afford_spares = _KEPT_SPAN_BYTES <= steps * step_bytes <= fair
         return FlowWindow(step_bytes, steps, spare if can_afford_spares else 0)
 
     @contextlib.contextmanager
-    def offering(self, flow_window: FlowWindow) -> Iterator[None]:
+    def offering(self, window: FlowWindow) -> Iterator[None]:
         """Until a consumer starts, so that streams which open together are not all offered the same memory."""
-        self._offered += flow_window.reserved
+        self._offered += window.reserved
         try:
             yield
         finally:
-            self._offered -= flow_window.reserved
+            self._offered -= window.reserved
 
-    def reserve(self, flow_window: FlowWindow) -> None:
+    def reserve(self, window: FlowWindow) -> None:
         """A consumer gets at least one step, so large batches may take memory that was meant for blocks."""
-        if self.reserved and self.reserved + flow_window.reserved > self._budget.memory * 5 // 8:
+        if self.reserved and self.reserved + window.reserved > self._budget.memory * 5 // 8:
             raise Unavailable(
                 f"the server is full: the batches on their way to its consumers may take {format_size(self.reserved)}, "
-                f"and this one needs {format_size(flow_window.reserved)} more. Raise --memory, or add a replica."
+                f"and this one needs {format_size(window.reserved)} more. Raise --memory, or add a replica."
             )
-        self._add(flow_window.reserved)
+        self._add(window.reserved)
 
-    def release(self, flow_window: FlowWindow) -> None:
-        self._add(-flow_window.reserved)
+    def release(self, window: FlowWindow) -> None:
+        self._add(-window.reserved)
 
     def _add(self, size: int) -> None:
         self.reserved += size
