@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import Any, Literal, NamedTuple
 
 from riffle import RecipeError
-from riffle_server.recipe.node import Fields, Node
+from riffle_server.recipe.node import Fields, Node, parse_number
 from riffle_server.recipe.sizes import parse_size
 from riffle_server.recipe.values import FormatChoice, Shuffle
 
@@ -71,6 +71,11 @@ def _shuffle(node: Node, scope: Scope) -> Shuffle:
         raise window.error(str(error)) from None
     if size == 0:
         raise window.error("a window cannot be empty. To read in order, write `shuffle: false`.")
+    if parse_number(text) is not None:
+        scope.notes.append(
+            f"{window.place}: a window counts bytes, not samples, so this one holds {size:,} bytes. "
+            f"Give a size such as 1GiB, or write {size}B to end this warning."
+        )
     return Shuffle(window=size)
 
 

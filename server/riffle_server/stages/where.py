@@ -48,7 +48,15 @@ class WhereStage(Filter[Clauses]):
 
     @staticmethod
     def parse(node: Node, scope: Scope) -> Clauses | None:
-        return None if node.is_off or node.value == [] else _clauses(node)
+        if node.is_off or node.value == []:
+            return None
+        clauses = _clauses(node)
+        if scope.inherited and not all(any({*each} <= {*own} for each in scope.inherited) for own in clauses):
+            scope.notes.append(
+                f"{node.place}: this `where` replaces that of its group, so rows that the group leaves out may come. "
+                "Repeat the group's conditions here, or move them from the group to the members that need them."
+            )
+        return clauses
 
     def prepare(self, context: Context) -> None:
         self.reads = tuple(dict.fromkeys(each.column for clause in self.options for each in clause))
