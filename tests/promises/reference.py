@@ -22,6 +22,7 @@ class Source:
     name: str
     blocks: list  # the samples in each. Files of under 1 MiB in all make one block
     window: int | None = None  # in blocks. None: all of them; 0: unshuffled
+    member_of: str | None = None  # the source whose blocks these are. They may then hold none of its samples
 
     @property
     def size(self):
@@ -251,11 +252,12 @@ def source_rows(seed, source, unshuffled=False):
             assert source.size <= SORT_LIMIT, "the reference has no Feistel network"
             yield from _permuted(hash_one(source_key, number), range(source.size))
         else:
-            yield from _sliding_pass(hash_one(source_key, number), blocks, source.window)
+            shared_key = hash_one(key(seed, "source", source.member_of or source.name), number)
+            yield from _sliding_pass(hash_one(source_key, number), shared_key, blocks, source.window)
 
 
-def _sliding_pass(pass_key, blocks, window):
-    block_key, cohort_key, round_key = (hash_one(pass_key, purpose) for purpose in range(3))
+def _sliding_pass(pass_key, shared_key, blocks, window):
+    block_key, cohort_key, round_key = hash_one(shared_key, 0), hash_one(pass_key, 1), hash_one(pass_key, 2)
     blocks = _permuted(hash_one(block_key, 0), blocks)
     together = -(-window // MAX_STRIPES)
     stripes = window // together

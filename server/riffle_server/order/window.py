@@ -6,9 +6,12 @@ than `window` blocks begun and unfinished. Any draw can be computed alone, so re
 A sample is named by one integer, its address: block << ROW_BITS | its place in the block.
 """
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,10 +30,11 @@ _FEW_SAMPLES = 1 << 10  # smaller sources are shuffled for several passes at onc
 class SourceOrder(ABC):
     """The endless order of one source. It keeps its latest work, and is not for two threads at once."""
 
-    def __init__(self, source_key: int, block_sizes: Ints, first_block: int) -> None:
+    def __init__(self, source_key: int, block_sizes: Ints, firsts: Ints) -> None:
+        """`firsts` has the address of its first sample in each of its blocks. The others there follow that one."""
         self._key = source_key
         self._sizes = block_sizes
-        self._first_block = first_block
+        self._firsts = firsts
         self.size = int(block_sizes.sum())
         self._run_start, self._run = 0, np.empty(0, np.int64)
 
@@ -50,7 +54,7 @@ class SourceOrder(ABC):
         for number in range(first // self.size, last // self.size + 1):
             start = number * self.size
             blocks = self._open_blocks(number, max(first - start, 0), min(last - start, self.size - 1))
-            yield number, blocks + self._first_block
+            yield number, self._firsts[blocks] >> ROW_BITS
 
     @abstractmethod
     def draw_of(self, number: int, address: int) -> int:
@@ -60,7 +64,7 @@ class SourceOrder(ABC):
         """The samples that have come before `draw` in its pass. Only those of open blocks are worked out one by one."""
         number, offset = divmod(draw, self.size)
         finished, since = self._finished_blocks(number, offset)
-        whole = Runs.of((finished + self._first_block) << ROW_BITS, self._sizes[finished])
+        whole = Runs.of(self._firsts[finished], self._sizes[finished])
         draws = range(draw - offset + since, draw, SORT_LIMIT)
         return Runs.union([whole, *(Runs.of(self.addresses(each, min(each + SORT_LIMIT, draw))) for each in draws)])
 
@@ -78,20 +82,24 @@ class SourceOrder(ABC):
     @abstractmethod
     def _open_blocks(self, number: int, first: int, last: int) -> Ints: ...
 
+    def _block_of(self, address: int) -> int:
+        return int(self._firsts.searchsorted(address, side="right")) - 1
+
     def _samples_of(self, blocks: Ints) -> Ints:
         sizes = self._sizes[blocks]
-        offsets = ((blocks + self._first_block) << ROW_BITS) - (np.cumsum(sizes) - sizes)
+        offsets = self._firsts[blocks] - (np.cumsum(sizes) - sizes)
         addresses: Ints = np.repeat(offsets, sizes) + np.arange(sizes.sum(), dtype=np.int64)
         return addresses
 
 
 class _InOrder(SourceOrder):
-    def __init__(self, source_key: int, block_sizes: Ints, first_block: int) -> None:
-        super().__init__(source_key, block_sizes, first_block)
+    def __init__(self, source_key: int, block_sizes: Ints, firsts: Ints) -> None:
+        super().__init__(source_key, block_sizes, firsts)
         self._starts = np.cumsum(block_sizes) - block_sizes
 
     def draw_of(self, number: int, address: int) -> int:
-        return number * self.size + int(self._starts[(address >> ROW_BITS) - self._first_block]) + (address & ROW_MASK)
+        block = self._block_of(address)
+        return number * self.size + int(self._starts[block]) + address - int(self._firsts[block])
 
     def _run_around(self, draw: int) -> tuple[int, Ints]:
         start = draw - draw % _PAGE
@@ -107,7 +115,7 @@ class _InOrder(SourceOrder):
 
     def _address_of(self, samples: Ints) -> Ints:
         blocks = np.searchsorted(self._starts, samples, side="right") - 1
-        addresses: Ints = ((blocks + self._first_block) << ROW_BITS) + samples - self._starts[blocks]
+        addresses: Ints = self._firsts[blocks] + samples - self._starts[blocks]
         return addresses
 
 
@@ -135,6 +143,12 @@ class _Perfect(_InOrder):
         return np.arange(len(self._sizes), dtype=np.int64)
 
 
+class _Pass(NamedTuple):
+    blocks: Ints  # in the order in which they enter the window
+    cohorts: Ints  # where each cohort begins among them, and then their number
+    starts: Ints  # the draw with which each round starts
+
+
 class _Sliding(SourceOrder):
     """A window slides over the pass's permuted blocks, one cohort of consecutive blocks at each tick.
 
@@ -143,18 +157,19 @@ class _Sliding(SourceOrder):
     those during which it empties, so that the ends of a pass mix well too.
     """
 
-    def __init__(self, source_key: int, block_sizes: Ints, first_block: int, window: int) -> None:
-        super().__init__(source_key, block_sizes, first_block)
+    def __init__(self, source_key: int, block_sizes: Ints, firsts: Ints, window: int, blocks: int) -> None:
+        """`blocks` counts those that the window slides over."""
+        super().__init__(source_key, block_sizes, firsts)
         self._cohort_blocks = -(-window // MAX_STRIPES)
         self._stripes = window // self._cohort_blocks
-        self._cohorts = -(-len(block_sizes) // self._cohort_blocks)
+        self._cohorts = -(-blocks // self._cohort_blocks)
         self._ticks = np.r_[0, self._stripes : self._cohorts + 1, self._cohorts + self._stripes]  # edges of the rounds
         self._pass = lru_cache(2)(self._lay_out_pass)
         self._cohort = lru_cache(self._stripes + 2)(self._permute_cohort)
 
     def draw_of(self, number: int, address: int) -> int:
-        blocks, starts = self._pass(number)
-        cohort = int(np.flatnonzero(blocks == (address >> ROW_BITS) - self._first_block)[0]) // self._cohort_blocks
+        blocks, cohorts, starts = self._pass(number)
+        cohort = int(cohorts.searchsorted(np.flatnonzero(blocks == self._block_of(address))[0], side="right")) - 1
         first, last = np.searchsorted(self._ticks, [cohort, cohort + self._stripes - 1], side="right")
         edges = number * self.size + np.append(starts, self.size)
         return self._search(address, int(edges[first - 1]), int(edges[last]))
@@ -169,48 +184,102 @@ class _Sliding(SourceOrder):
             low, high = max(first - cohort, 0) * len(samples), min(last - cohort, self._stripes) * len(samples)
             stripes.append(samples[low // self._stripes : high // self._stripes])
         samples = np.concatenate(stripes)
-        return number * self.size + start, samples[permutation(self._key_for(number, 2, first), len(samples))]
+        return number * self.size + start, samples[permutation(_key_for(self._key, number, 2, first), len(samples))]
 
     def _open_blocks(self, number: int, first: int, last: int) -> Ints:
         first_tick = self._ticks[self._round_at(number, first)[0]]
         end_tick = self._ticks[self._round_at(number, last)[0] + 1]
         oldest = max(0, first_tick - self._stripes + 1)
-        return self._pass(number)[0][oldest * self._cohort_blocks : end_tick * self._cohort_blocks]
+        return self._blocks_of(number, oldest, min(end_tick, self._cohorts))
 
     def _finished_blocks(self, number: int, offset: int) -> tuple[Ints, int]:
-        blocks, starts = self._pass(number)
+        starts = self._pass(number).starts
         oldest = max(0, int(self._ticks[self._round_at(number, offset)[0]]) - self._stripes + 1)
-        return blocks[: oldest * self._cohort_blocks], int(starts[self._ticks.searchsorted(oldest, "right") - 1])
+        return self._blocks_of(number, 0, oldest), int(starts[self._ticks.searchsorted(oldest, "right") - 1])
 
     def _round_at(self, number: int, offset: int) -> tuple[int, int]:
-        starts = self._pass(number)[1]
+        starts = self._pass(number).starts
         index = int(np.searchsorted(starts, offset, side="right")) - 1
         return index, int(starts[index])
 
-    def _lay_out_pass(self, number: int) -> tuple[Ints, Ints]:
-        """The pass's order of blocks, and the draw with which each round starts."""
-        blocks = permutation(self._key_for(number, 0, 0), len(self._sizes))
-        sizes = np.add.reduceat(self._sizes[blocks], np.arange(0, len(blocks), self._cohort_blocks))
+    def _blocks_of(self, number: int, first_cohort: int, end_cohort: int) -> Ints:
+        blocks, cohorts, _ = self._pass(number)
+        return blocks[cohorts[first_cohort] : cohorts[end_cohort]]
+
+    def _permute_blocks(self, number: int) -> tuple[Ints, Ints]:
+        """Its blocks in the order of a pass, and the rank of each among all that the window slides over."""
+        blocks = permutation(_key_for(self._key, number, 0, 0), len(self._sizes))
+        return blocks, np.arange(len(blocks), dtype=np.int64)
+
+    def _lay_out_pass(self, number: int) -> _Pass:
+        blocks, ranks = self._permute_blocks(number)
+        cohorts = ranks.searchsorted(np.arange(self._cohorts + 1) * self._cohort_blocks)
+        sizes = np.diff(np.append(0, np.cumsum(self._sizes[blocks]))[cohorts])
         dealt = np.zeros(self._cohorts + self._stripes + 1, np.int64)  # at tick t, in dealt[t + 1]
         for stripe in range(self._stripes):
             stripe_sizes = (stripe + 1) * sizes // self._stripes - stripe * sizes // self._stripes
             dealt[stripe + 1 : stripe + 1 + self._cohorts] += stripe_sizes
-        return blocks, np.cumsum(dealt)[self._ticks[:-1]]
+        return _Pass(blocks, cohorts, np.cumsum(dealt)[self._ticks[:-1]])
 
     def _permute_cohort(self, number: int, cohort: int) -> Ints:
-        first = cohort * self._cohort_blocks
-        samples = self._samples_of(self._pass(number)[0][first : first + self._cohort_blocks])
-        return samples[permutation(self._key_for(number, 1, cohort), len(samples))]
+        blocks = self._blocks_of(number, cohort, cohort + 1)
+        if not len(blocks):
+            return blocks
+        samples = self._samples_of(blocks)
+        return samples[permutation(_key_for(self._key, number, 1, cohort), len(samples))]
 
-    def _key_for(self, number: int, purpose: int, counter: int) -> int:
-        return hash_one(hash_one(hash_one(self._key, number), purpose), counter)
+
+class _SlidingMember(_Sliding):
+    """One member of a partition. Its window slides over all blocks of its source, in an order that the members share.
+
+    So members that go through their passes at one pace need a block at about the same time, and it is read once.
+    """
+
+    def __init__(
+        self, own_key: int, sizes: Ints, firsts: Ints, window: int, shared: SharedBlocks, blocks: Ints
+    ) -> None:
+        super().__init__(own_key, sizes, firsts, window, shared.count)
+        self._shared, self._blocks = shared, blocks
+
+    def blocks_in_use(self, first: int, last: int) -> Iterator[tuple[int, Ints]]:
+        if last - first < self.size:
+            return super().blocks_in_use(first, last)
+        blocks = self._firsts >> ROW_BITS  # a rare member makes many passes, and each would permute all blocks
+        return ((number, blocks) for number in range(first // self.size, last // self.size + 1))
+
+    def _permute_blocks(self, number: int) -> tuple[Ints, Ints]:
+        ranks = self._shared.ranks(number)[self._blocks]
+        blocks = np.argsort(ranks)
+        return blocks, ranks[blocks]
+
+
+class SharedBlocks:
+    """The blocks of a source that is divided into members."""
+
+    def __init__(self, seed: int, source: str, count: int) -> None:
+        self._seed, self._key, self.count = seed, key(seed, "source", source), count
+        self.ranks = lru_cache(2)(self._rank_blocks)
+
+    def member_order(self, member: str, blocks: Ints, block_sizes: Ints, firsts: Ints, window: int) -> SourceOrder:
+        """`blocks` are the rising numbers of those that hold any of the member's samples."""
+        member_key = key(self._seed, "source", member)
+        if UNSHUFFLED < window < self.count:
+            return _SlidingMember(member_key, block_sizes, firsts, window, self, blocks)
+        return (_InOrder if window == UNSHUFFLED else _Perfect)(member_key, block_sizes, firsts)
+
+    def _rank_blocks(self, number: int) -> Ints:
+        ranks = np.empty(self.count, np.int64)
+        ranks[permutation(_key_for(self._key, number, 0, 0), self.count)] = np.arange(self.count)
+        return ranks
 
 
 def source_order(seed: int, source: str, block_sizes: Ints, window: int, first_block: int = 0) -> SourceOrder:
     """`window` counts blocks. Addresses number the blocks from `first_block`, which has no effect on the order."""
-    source_key = key(seed, "source", source)
-    if window == UNSHUFFLED:
-        return _InOrder(source_key, block_sizes, first_block)
-    if window >= len(block_sizes):
-        return _Perfect(source_key, block_sizes, first_block)
-    return _Sliding(source_key, block_sizes, first_block, window)
+    source_key, firsts = key(seed, "source", source), (first_block + np.arange(len(block_sizes))) << ROW_BITS
+    if UNSHUFFLED < window < len(block_sizes):
+        return _Sliding(source_key, block_sizes, firsts, window, len(block_sizes))
+    return (_InOrder if window == UNSHUFFLED else _Perfect)(source_key, block_sizes, firsts)
+
+
+def _key_for(source_key: int, number: int, purpose: int, counter: int) -> int:
+    return hash_one(hash_one(hash_one(source_key, number), purpose), counter)

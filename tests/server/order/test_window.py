@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from riffle_server.order.constants import SORT_LIMIT
-from riffle_server.order.window import ROW_BITS, ROW_MASK, source_order
+from riffle_server.order.window import ROW_BITS, ROW_MASK, SharedBlocks, source_order
 from tests.promises import reference
 
 WINDOWS = [0, 1, 2, 5, 16, 17, 33, 40, 100]
@@ -75,3 +75,23 @@ def test_a_sliding_window_leaves_no_trace_of_the_order_within_blocks():
 def test_seeds_and_names_each_give_another_order():
     orders = [source_order(seed, name, np.array([50]), 1).addresses(0, 100) for seed in (0, 1) for name in "ab"]
     assert len({tuple(order[first : first + 50]) for order in orders for first in (0, 50)}) == 8
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+def test_a_member_that_many_blocks_lack_equals_the_walk_and_leads_back_to_its_draws(window):
+    rng = random.Random(window)
+    sizes = np.array([rng.choice([0, 0, 0, 1, 2, 9]) for _ in range(rng.randint(41, 60))])
+    blocks = np.flatnonzero(sizes)
+    firsts = ((blocks + FIRST_BLOCK) << ROW_BITS) + 5
+    order = SharedBlocks(3, "a", len(sizes)).member_order("a/x", blocks, sizes[blocks], firsts, window)
+    rows = [first + row for first, size in zip(firsts, sizes[blocks], strict=True) for row in range(size)]
+    walk = reference.source_rows(3, reference.Source("a/x", sizes.tolist(), window, "a"))
+
+    addresses = order.addresses(0, 2 * order.size).tolist()
+    assert addresses == [rows[row] for row in islice(walk, 2 * order.size)]
+    for draw, address in enumerate(addresses):
+        ((number, announced),) = order.blocks_in_use(draw, draw)
+        given = order.given(draw)
+        assert order.draw_of(number, address) == draw
+        assert address >> ROW_BITS in announced and len(announced) <= max(window, 1)
+        assert given.at(np.arange(len(given))).tolist() == sorted(addresses[number * order.size : draw])
