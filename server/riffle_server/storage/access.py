@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from riffle import RecipeError
 from riffle_server.storage.backends.local import Disk
 from riffle_server.storage.backends.remote import connect, origin
+from riffle_server.storage.file_list import FileList, FileListInfo
 from riffle_server.storage.files import File, FileInfo
 from riffle_server.storage.secrets import redact_path, remember_options, remember_url
 
@@ -62,7 +63,13 @@ class Storage:
         """
         return sorted(self._backend(folder).walk(folder, depth, skip), key=lambda info: info.path)
 
+    def each_file(self, folder: str, *, skip: Callable[[str], bool]) -> Iterable[FileInfo]:
+        """As `walk`, but in no order, so that they need not all be held at once."""
+        return self._backend(folder).walk(folder, None, skip)
+
     def file(self, info: FileInfo) -> File:
+        if isinstance(info, FileListInfo):
+            return FileList(info, self.file)
         return self._backend(info.path).file(info)
 
     def _backend(self, path: str) -> Backend:

@@ -128,7 +128,7 @@ class LocalFile(RangedFile):
         return descriptor
 
     def _is_same(self, status: os.stat_result) -> bool:
-        return status.st_ino == self.info.inode and _version(status) == self.info.version
+        return self.info.inode in (0, status.st_ino) and _version(status) == self.info.version
 
     def _release(self) -> None:
         _DESCRIPTORS.discard(self._key)
