@@ -47,6 +47,10 @@ def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
     shapes = {"a": [1], "b": [3], "c": [1, 7, 22], "d": [2] * 9, "e": [40], "f": [100], "g": [100], "h": [1000]}
     written = {name: write_source(folder / name, rows) for name, rows in shapes.items()}
+    # Source d is one config of a dataset, which has another file that must never come.
+    (folder / "d/README.md").write_text("---\nconfigs: [{config_name: parts, data_files: part-*}]\n---\n")
+    (folder / "d/other.jsonl").write_text('{"id": -1}')
+    written["d"][0]["config"] = "parts"
     return written | {"s": write_source(folder / "s", [5, 1, 9, 4, 6], window=2)}
 
 

@@ -9,13 +9,16 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 
 from riffle import CheckpointError, DataError, RecipeError
 from riffle_server.catalog.index import records
 from riffle_server.catalog.index.scanner import Scanner, Selection
-from riffle_server.catalog.index.snapshot import Snapshot
+from riffle_server.catalog.index.shards import ScanTask
+from riffle_server.catalog.index.snapshot import DIGEST_BYTES, Snapshot
+from riffle_server.catalog.listing.earlier import ShardFacts, guessed_shards, recorded_shards
 from riffle_server.catalog.listing.listing import ListedShard, Listing, list_shards
-from riffle_server.catalog.runners.tasks import Progress, Runner
+from riffle_server.catalog.runners.tasks import Progress, Runner, ThreadRunner
 from riffle_server.recipe.sizes import format_size
 from riffle_server.recipe.splits import canonical_split
 from riffle_server.recipe.values import Recipe, Source
@@ -30,8 +33,6 @@ SNAPSHOTS = "snapshots"  # in the state store, by fingerprint in hex
 _SNAPSHOT_VERSION = 1
 _SOURCES_AT_ONCE = 4
 
-ShardFacts = list[tuple[str, int, int, str]]
-
 
 @dataclass(frozen=True, slots=True)
 class Pin:
@@ -39,6 +40,11 @@ class Pin:
 
     fingerprint: bytes
     shards: int
+
+    @property
+    def revision(self) -> bytes:
+        """The version of a table, for one, which follows the digest."""
+        return self.fingerprint[DIGEST_BYTES:]
 
 
 class DataChanged(CheckpointError):
@@ -83,8 +89,18 @@ class Catalog:
     ) -> Found:
         """A source in `pins`, by key, gets that snapshot or a CheckpointError. An evaluation may lack sources."""
         sources, pinned, counter = recipe.sources, pins or {}, progress or Progress()
+
+        def listing_of(source: Source) -> Listing:
+            revision = pinned[source.key].revision if source.key in pinned else b""
+            return list_shards(source, Storage(source.storage), split, revision)
+
+        def snapshot_of(selection: Selection) -> Snapshot:
+            key = selection.source.key
+            return self._snapshot(recipe, by_key[key], selection, pinned.get(key), counter)
+
         with ThreadPoolExecutor(_SOURCES_AT_ONCE, "catalog") as pool:
-            listings = list(pool.map(lambda source: list_shards(source, Storage(source.storage)), sources))
+            listings = list(pool.map(listing_of, sources))
+            by_key = {listing.source.key: listing for listing in listings}
             loaded = {stage.key: stage.load(recipe) for stage in STAGES}
             chosen = [
                 _select(source, listing, split, loaded) for source, listing in zip(sources, listings, strict=True)
@@ -93,9 +109,7 @@ class Catalog:
             lacking = [source.name for source, selection in zip(sources, chosen, strict=True) if not selection]
             if lacking and not (evaluation and selections):
                 raise RecipeError(_lacking_split(recipe, split, lacking, listings))
-            snapshots = tuple(
-                pool.map(lambda each: self._snapshot(recipe, each, pinned.get(each.source.key), counter), selections)
-            )
+            snapshots = tuple(pool.map(snapshot_of, selections))
         self._check_room(snapshots)
         notes = [*recipe.notes, *(note for listing in listings for note in listing.notes)]
         notes += [note for pair in zip(sources, listings, strict=True) for note in _unused_shares(*pair)]
@@ -104,18 +118,34 @@ class Catalog:
             notes.append(f'Left out of the evaluation, for lack of a split "{split}": {", ".join(lacking)}.')
         return Found(tuple(selection.source for selection in selections), snapshots, tuple(dict.fromkeys(notes)))
 
-    def _snapshot(self, recipe: Recipe, selection: Selection, pin: Pin | None, progress: Progress) -> Snapshot:
-        snapshot = self._pinned(recipe, selection, pin, progress) if pin else self._scan(recipe, selection, progress)
-        # `expect` describes the files as they are now. A run that began on fewer has its fingerprint instead.
-        if selection.is_train_files and snapshot.shard_count == len(selection.shards):
+    def _snapshot(
+        self, recipe: Recipe, listing: Listing, selection: Selection, pin: Pin | None, progress: Progress
+    ) -> Snapshot:
+        if pin:
+            snapshot = self._pinned(recipe, listing, selection, pin, progress)
+        else:
+            snapshot = self._scan(recipe, selection, progress)
+        # `expect` describes the files as they are now. A run that began on others has its fingerprint instead.
+        if selection.is_train_files and snapshot.shard_count == len(selection.shards) and not (pin and pin.revision):
             self._scanner.check_expected(snapshot, progress)
         self.remember(snapshot)
         return snapshot
 
-    def _pinned(self, recipe: Recipe, selection: Selection, pin: Pin, progress: Progress) -> Snapshot:
+    def _pinned(self, recipe: Recipe, listing: Listing, selection: Selection, pin: Pin, progress: Progress) -> Snapshot:
         source, stored = selection.source, self._stored(pin.fingerprint)
+        split = next(name for name, shards in listing.splits.items() if shards is selection.shards)
+        if selection.shards[0].format.name == "files":  # its shards' names would tell the user nothing
+            candidates, stored = [selection.shards], None
+        elif stored is None:
+            candidates = list(guessed_shards(listing, split, pin.shards))
+        else:
+            candidates = [recorded_shards(listing, split, stored, partial(self._digest, recipe, source))]
+            names = {shard.name for shard in candidates[0]}
+            for name in (name for name, *_ in stored if name not in names):
+                gone = f'shard {name} of source "{source.name}" was there when this checkpoint was made, but is gone'
+                raise DataChanged(source, gone, "Restore the shard")
         failure: DataError | None = None
-        for shards in _candidates(selection.shards, pin, stored):
+        for shards in candidates:
             try:
                 snapshot = self._scan(recipe, replace(selection, shards=shards), progress)
             except DataError as error:  # the fault may lie in a shard that the checkpoint never had
@@ -125,17 +155,17 @@ class Catalog:
                 return snapshot
             if stored and (difference := _difference(snapshot, stored)):
                 raise DataChanged(source, difference, "Restore the shard")
-        names = {shard.name for shard in selection.shards}
-        for name, *_ in stored or ():
-            if name not in names:
-                gone = f'shard {name} of source "{source.name}" was there when this checkpoint was made, but is gone'
-                raise DataChanged(source, gone, "Restore the shard")
         raise failure or DataChanged(
             source,
             f'source "{source.name}" ({len(selection.shards):,} shards, from {selection.shards[0].name}) does not hold '
             f"the data that this checkpoint was made on ({pin.shards:,} shards), or has another tokenizer",
             "Point `path` at the original files",
         )
+
+    def _digest(self, recipe: Recipe, source: Source, shard: ListedShard) -> str:
+        for_packing = recipe.pack is not None and recipe.pack.too_long == "split"
+        task = ScanTask(shard, source.storage, for_packing, skip_damaged=True)
+        return ThreadRunner().run([task], self.cache, f"scanning {source.name}", Progress())[0].digest
 
     def _scan(self, recipe: Recipe, selection: Selection, progress: Progress) -> Snapshot:
         settings = recipe.pack, recipe.by, recipe.skip_damaged, selection.dealt
@@ -223,27 +253,13 @@ def _lacking_split(recipe: Recipe, split: str, lacking: list[str], listings: lis
     fixes = ["ask for one of those"] * bool(common)
     if listing.splits.get("train"):
         fixes.append("divide the training rows with `splits`")
-    fixes.append(f'name the files, as in `path: {{{split}: {example}}}` for "{source.name}"')
+    train = "train: FILES, " if listing.splits.get("train") else ""
+    fixes.append(f'name the files, as in `path: {{{train}{split}: {example}}}` for "{source.name}"')
     fix = ", or ".join(fixes)
     return (
         f'{recipe.name}: there is no split "{split}" in {", ".join(lacking[:20])}{" and more" * (len(lacking) > 20)}. '
         f"Splits that all sources have: {', '.join(common) or 'none'}. {fix[0].upper()}{fix[1:]}."
     )
-
-
-def _candidates(
-    shards: tuple[ListedShard, ...], pin: Pin, stored: ShardFacts | None
-) -> Iterator[tuple[ListedShard, ...]]:
-    """The sets of shards that the checkpoint may have been made on, the likeliest first."""
-    if stored is not None:
-        names = {name for name, *_ in stored}
-        if len(chosen := tuple(shard for shard in shards if shard.name in names)) == len(names):
-            yield chosen
-    elif len(shards) >= pin.shards > 0:
-        yield shards[: pin.shards]
-        oldest = {shard.name for shard in sorted(shards, key=lambda shard: shard.file.modified)[: pin.shards]}
-        if (chosen := tuple(shard for shard in shards if shard.name in oldest)) != shards[: pin.shards]:
-            yield chosen
 
 
 def _difference(snapshot: Snapshot, stored: ShardFacts) -> str | None:

@@ -38,6 +38,8 @@ BUILT_IN: Mapping[str, tuple[str, tuple[str, ...]]] = {
     "arrow": ("tables.arrow:Arrow", (".arrow", ".feather", ".ipc", ".arrows")),
     "webdataset": ("archives.webdataset:WebDataset", (*_or_compressed(".tar"), ".tgz", ".tar.bz2", ".tar.xz")),
     "mds": ("archives.mds:Mds", (*_or_compressed(".mds"), ".mds.bz2", ".mds.br", ".mds.snappy")),
+    "delta": ("tables.delta:Delta", ()),
+    "files": ("loose:Files", ()),
 }
 _BY_SUFFIX = {suffix: name for name, (_, suffixes) in BUILT_IN.items() for suffix in suffixes}
 _SIGNATURES = (

@@ -16,7 +16,7 @@ from riffle_server.recipe.values import Group, Mix, Source
 
 LIST_KEYS = ("sources", "datasets", "blend")
 
-_MEMBER_KEYS = ("name", "path", "weight", "target_proportion", "scale", "expect", *LIST_KEYS, "mix")
+_MEMBER_KEYS = ("name", "path", "weight", "target_proportion", "scale", "expect", "config", *LIST_KEYS, "mix")
 _SOURCE = "a path, or a source such as {name: web, path: web/}"
 _PATH = "a file, folder, pattern or manifest, a list of them, or paths by split"
 
@@ -77,8 +77,9 @@ class SourceParser:
         is_source = content[0] == "path"
         if is_source and (mix := fields.given("mix")):
             raise mix.error("`mix` belongs beside a list of `sources`. Move it there.")
-        if not is_source and (expect := fields.given("expect")):
-            raise expect.error("`expect` belongs to one source. Move it beside a `path`.")
+        for key in () if is_source else ("expect", "config"):
+            if misplaced := fields.given(key):
+                raise misplaced.error(f"`{key}` belongs to one source. Move it beside a `path`.")
         name = _name(named) if (named := fields.given("name")) else None
         return _Member(node, fields, name, self._paths(content[1]) if is_source else None, _weight(fields))
 
@@ -118,6 +119,7 @@ class SourceParser:
             paths,
             member.weight,
             _scale(member.fields),
+            config=config.text("a config's name") if (config := member.fields.given("config")) else None,
             expect_rows=counts["rows"].integer() if "rows" in counts else None,
             expect_tokens=counts["tokens"].integer() if "tokens" in counts else None,
             place=member.node.place,

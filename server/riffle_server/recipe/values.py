@@ -67,6 +67,7 @@ class Source:
     format: FormatChoice = FormatChoice()
     shuffle: Shuffle = Shuffle()
     stages: Mapping[str, Any] = field(default_factory=dict)  # the options of each stage that is on, by its key
+    config: str | None = None  # the one to take from a dataset's card
     expect_rows: int | None = None
     expect_tokens: int | None = None
     storage: Mapping[str, Any] = field(default_factory=dict, repr=False)  # may hold credentials

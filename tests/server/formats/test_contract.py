@@ -153,7 +153,8 @@ def test_arrays_and_archives_give_the_same_rows_from_s3(tmp_path, s3, name):
 
 
 def test_no_built_in_format_escapes_the_contract():
-    assert set(map(format_by_name, WRITERS)) == set(BUILT_IN)
+    of_folders = {"delta", "files"}  # the contract is about one file
+    assert set(map(format_by_name, WRITERS)) == set(BUILT_IN) - of_folders
 
 
 class Sound(Format):

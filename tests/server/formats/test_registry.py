@@ -34,7 +34,7 @@ def plugins(tmp_path, monkeypatch):
 def test_the_table_agrees_with_each_built_in_format(name):
     _, suffixes = registry.BUILT_IN[name]
     assert registry.format_class(name).name == name
-    assert {registry.format_by_name(f"/data/x{suffix}") for suffix in suffixes} == {name}
+    assert [registry.format_by_name(f"/data/x{suffix}") for suffix in suffixes] == [name] * len(suffixes)
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,9 @@ def stored_schema(shards: Sequence[ScannedShard]) -> tuple[pa.Schema, dict[str, 
     folders: dict[str, pa.DataType] = {}
     for shard in shards:
         for name, value in shard.listed.partition.items():
-            if value is not None or name not in folders:
+            if isinstance(value, pa.Scalar):
+                folders[name] = value.type
+            elif value is not None or name not in folders:
                 folders[name] = pa.int32() if isinstance(value, int) else pa.string()
     names = {field.name for field in schema}
     return pa.schema([*schema, *(pair for pair in folders.items() if pair[0] not in names)]), conflicts

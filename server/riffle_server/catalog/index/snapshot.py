@@ -22,6 +22,8 @@ from riffle_server.stages.pack_layout import packed_lengths
 from riffle_server.storage.access import remote_protocol
 from riffle_server.storage.cache.cache import Cache
 
+DIGEST_BYTES = 12  # at the start of a fingerprint
+
 
 class Documents(NamedTuple):
     """The rows of a block, in order."""
@@ -174,4 +176,8 @@ class Snapshot:
     def fingerprint(self) -> bytes:
         loaded = [stage.loaded.digest for stage in self.reader.pieces.pipeline.stages if stage.loaded] or [None]
         counts = records.digest_of_bytes(self.block_samples.astype("<i8").tobytes())
-        return bytes.fromhex(records.digest_of(self.shard_facts, counts, *loaded))[:12]
+        return bytes.fromhex(records.digest_of(self.shard_facts, counts, *loaded))[:DIGEST_BYTES] + self.revision
+
+    @property
+    def revision(self) -> bytes:
+        return self.reader.shards[0].shard.listed.revision

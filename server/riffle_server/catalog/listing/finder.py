@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from riffle import AccessDenied
-from riffle_server.recipe.paths import folder_of, is_url, is_web, last_part
+from riffle_server.recipe.paths import folder_of, is_url, is_web, last_part, shown
 from riffle_server.storage.access import Storage
 from riffle_server.storage.files import FileInfo, MaybeMissing
 
@@ -27,6 +29,10 @@ class Found:
     format: str
     companions: Mapping[str, FileInfo] = field(default_factory=dict)
     split: str | None = None  # the one that its name or folder gives
+    is_named: bool = False  # a path named this file, not a folder or a pattern
+    options: Mapping[str, Any] | None = None  # of its format, where they are not the source's
+    partition: Mapping[str, Any] | None = None  # the columns that a table's log gives it, in place of its folders'
+    revision: int | None = None  # a table's version, or the number of rows among loose files
 
 
 class Finder:
@@ -54,6 +60,12 @@ class Finder:
             self.denials.setdefault(path, denial)
             return None
 
+    def is_visible_folder(self, path: str) -> bool:
+        """For a look outside the source's own paths, which its credentials need not allow."""
+        with suppress(AccessDenied):
+            return self.is_folder(path)
+        return False
+
     def files_in(self, folder: str) -> Mapping[str, FileInfo]:
         """The folder's own files by name. Empty where it cannot be listed, since reading may still be allowed."""
         if folder not in self._folders:
@@ -74,3 +86,12 @@ def join(folder: str, relative: str) -> str:
 
 def relative_to(folder: str, path: str) -> str:
     return path[len(folder.rstrip("/")) + 1 :]
+
+
+def quoted(path: str) -> str:
+    """As it can be pasted into a recipe."""
+    return json.dumps(shown(path), ensure_ascii=False)
+
+
+def some(names: Sequence[str], most: int = 1) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -5,15 +5,15 @@ What is passed over and might have been data is told in a note. What is ambiguou
 
 from __future__ import annotations
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from riffle import RecipeError
-from riffle_server.catalog.listing.finder import Found, join, relative_to
-from riffle_server.catalog.listing.folder_indexes import FolderIndexes
+from riffle_server.catalog.listing.contents import is_media
+from riffle_server.catalog.listing.finder import Found, join, quoted, relative_to, some
+from riffle_server.catalog.listing.layouts.folder_indexes import FolderIndexes
 from riffle_server.catalog.listing.manifests import is_manifest, is_named_manifest
 from riffle_server.catalog.listing.patterns import glob_for
 from riffle_server.catalog.listing.recognition import (
@@ -21,10 +21,9 @@ from riffle_server.catalog.listing.recognition import (
     missing_index,
     missing_tokens,
     other_half,
-    refuse_spreadsheet,
+    unknown_format,
 )
 from riffle_server.catalog.listing.split_names import hub_prefix, splits_in, splits_named
-from riffle_server.formats.registry import how_to_name_a_format
 from riffle_server.recipe.paths import last_part, shown
 from riffle_server.storage.files import FileInfo
 
@@ -54,6 +53,10 @@ def is_hidden(name: str) -> bool:
     return name.startswith((".", "_", "~$"))
 
 
+def is_never_data(name: str) -> bool:
+    return bool(_CLUTTER.fullmatch(last_part(name))) or _is_expected(name)
+
+
 class Folder:
     """The files below `root` that one path of a source covers, by relative name."""
 
@@ -78,7 +81,7 @@ class Folder:
         names = [name for name in names if _raw_copy(name) == name or _raw_copy(name) not in self._files]
         if self.has_index:
             unlisted = [name for name in names if indexes.covers(name) and not _is_expected(name)]
-            self._pass_over(unlisted, "no index lists")
+            self._pass_over(unlisted, "no index lists", "To read them, name them in `path`.")
             names = [name for name in names if not indexes.covers(name)]
 
         found = {shard.relative: shard for shard in indexes.shards}
@@ -88,7 +91,10 @@ class Folder:
         chosen = self._choose(kinds)
         rest = [name for group in kinds.values() for name in group if name not in chosen]
         is_corpus = not chosen.isdisjoint(kinds.get("text", []))  # where any text might be data
-        self._pass_over([name for name in rest if is_corpus or not _is_expected(name)], "do not seem to be data")
+        rest = [name for name in rest if (is_corpus or not _is_expected(name)) and not is_media(name)]
+        if rest and chosen:
+            fix = f"To end this warning, name the data alone: `path: {self._pattern(sorted(chosen))}`."
+            self._pass_over(rest, "do not seem to be data", fix)
         return [shard for name, shard in found.items() if name in chosen]
 
     def with_splits(self, shards: Sequence[Found], allow_unnamed: bool) -> list[Found]:
@@ -107,7 +113,7 @@ class Folder:
         unnamed = [shard.relative for shard in shards if shard.split is None]
         if train and unnamed and not allow_unnamed:
             raise RecipeError(
-                f"in {shown(self._root)}, {_some(train)} is named for training but {_some(unnamed)} for no split, so "
+                f"in {shown(self._root)}, {some(train)} is named for training but {some(unnamed)} for no split, so "
                 f"it may hold held-out rows. For the first alone, write `path: {self._pattern(train)}`. "
                 f"To train on both, write `path: {{train: {self._pattern([shard.relative for shard in shards])}}}`."
             )
@@ -127,7 +133,7 @@ class Folder:
         if len(configs) > 1:
             folders = sorted({names[0].rpartition("/")[0] or "." for names in configs.values()})
             raise RecipeError(
-                f"{shown(self._root)} holds several configs of a dataset: {_some(folders, 8)}. Choose one, as in "
+                f"{shown(self._root)} holds several configs of a dataset: {some(folders, 8)}. Choose one, as in "
                 f"`path: {self._quoted(folders[-1])}`, or take all with `path: {self._quoted('**')}`."
             )
 
@@ -166,7 +172,7 @@ class Folder:
 
     def _recognize_by_content(self, kinds: Kinds, found: dict[str, Found]) -> None:
         """For shards with no telling suffix, such as Hive's 000000_0."""
-        for kind in [kind for kind in kinds if kind.startswith(".")][:8]:
+        for kind in [kind for kind in kinds if kind.startswith(".") and not is_media(f"file{kind}")][:8]:
             if format_name := self._recognizer.by_content(self._files[kinds[kind][0]]):
                 for name in kinds.pop(kind):
                     found[name] = Found(self._root, name, self._files[name], format_name)
@@ -189,15 +195,12 @@ class Folder:
         else:
             unknown = [name for kind, names in kinds.items() if kind.startswith(".") for name in names]
             if unknown and not (kinds := _without(kinds, unknown)):
-                refuse_spreadsheet(f"{self._root.rstrip('/')}/{unknown[0]}")
-                raise RecipeError(
-                    f"the format of the files in {shown(self._root)}, such as {unknown[0]}, cannot be told from their "
-                    f"names or content. {how_to_name_a_format()}"
-                )
+                subject = f"the files in {shown(self._root)}, such as {unknown[0]}, cannot be told from their names"
+                raise unknown_format(join(self._root, unknown[0]), subject)
         kinds = self._without_sidecars(kinds)
         if len(kinds) > 1:
             options = " or ".join(f"`path: {self._pattern(names)}`" for names in list(kinds.values())[:6])
-            listed = ", ".join(f"{kind} ({_some(names)})" for kind, names in list(kinds.items())[:6])
+            listed = ", ".join(f"{kind} ({some(names)})" for kind, names in list(kinds.items())[:6])
             raise RecipeError(f"{shown(self._root)} holds files of several formats: {listed}. Choose with {options}.")
         return {name for names in kinds.values() for name in names}
 
@@ -218,9 +221,11 @@ class Folder:
     def _is_manifest(self, name: str) -> bool:
         return is_manifest(self._recognizer.finder, self._files[name])
 
-    def _pass_over(self, names: Sequence[str], reason: str) -> None:
+    def _pass_over(self, names: Sequence[str], reason: str, fix: str) -> None:
         if names:
-            self.notes.append(f"Passed over files in {shown(self._root)} that {reason}: {_some(sorted(names), 3)}.")
+            self.notes.append(
+                f"Passed over files in {shown(self._root)} that {reason}: {some(sorted(names), 3)}. {fix}"
+            )
 
     def _pattern(self, names: Sequence[str]) -> str:
         """A `path` that gives these files and keeps their splits."""
@@ -234,7 +239,7 @@ class Folder:
         return shown(join(self._root, name))
 
     def _quoted(self, name: str) -> str:
-        return json.dumps(self._path(name), ensure_ascii=False)
+        return quoted(join(self._root, name))
 
 
 def _unknown_kind(name: str) -> str:
@@ -267,7 +272,3 @@ def _without(kinds: Kinds, names: Iterable[str]) -> Kinds:
 def _narrow(kinds: Kinds, names: Iterable[str]) -> Kinds:
     """Drops the names, unless nothing else is there."""
     return _without(kinds, names) or kinds
-
-
-def _some(names: Sequence[str], most: int = 1) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

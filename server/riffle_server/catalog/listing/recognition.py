@@ -15,6 +15,10 @@ from riffle_server.storage.files import FileInfo
 Lookup = Callable[[str], FileInfo | None]
 
 
+class UnknownFormat(RecipeError):
+    pass
+
+
 class Recognizer:
     def __init__(self, finder: Finder, choice: FormatChoice) -> None:
         self.finder = finder
@@ -46,14 +50,11 @@ class Recognizer:
                 raise missing_index(file)
         name = self.stated or self.guess(file) or self.by_content(file)
         if name is None:
-            refuse_spreadsheet(file.path)
-            raise RecipeError(
-                f"the format of {shown(file.path)} cannot be told from its name or content. {how_to_name_a_format()}"
-            )
+            raise unknown_format(file.path, f"{shown(file.path)} cannot be told from its name")
         companions = self.companions(file, name, self.finder.stat)
         if name == "megatron" and not companions:
             raise missing_tokens(file)
-        return Found(folder_of(file.path), last_part(file.path), file, name, companions)
+        return Found(folder_of(file.path), last_part(file.path), file, name, companions, is_named=True)
 
     def companions(self, file: FileInfo, name: str, lookup: Lookup) -> dict[str, FileInfo]:
         if name == "megatron":
@@ -74,9 +75,10 @@ def other_half(file: FileInfo, lookup: Lookup) -> FileInfo | None:
     return lookup(file.path[:-4] + suffix) or lookup(file.path[:-4] + suffix.upper())
 
 
-def refuse_spreadsheet(path: str) -> None:
+def unknown_format(path: str, subject: str) -> UnknownFormat:
     if last_part(path).lower().endswith((".xlsx", ".xls", ".xlsm", ".xlsb", ".ods")):
-        raise RecipeError(f"{shown(path)} is a spreadsheet, which Riffle does not read. Save it as CSV.")
+        return UnknownFormat(f"{shown(path)} is a spreadsheet, which Riffle does not read. Save it as CSV.")
+    return UnknownFormat(f"the format of {subject} or content. {how_to_name_a_format()}")
 
 
 def missing_tokens(index: FileInfo) -> DataError:

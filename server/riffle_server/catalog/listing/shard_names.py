@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 from urllib.parse import unquote
 
 from riffle_server.catalog.listing.finder import Found
 from riffle_server.catalog.listing.patterns import shared_start
 from riffle_server.recipe.paths import shown
 
-Partition = dict[str, int | str | None]
+Partition = dict[str, Any]  # from key=value folders an int, text or None; from a table's log an Arrow scalar
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -24,6 +25,11 @@ def shard_names(shards: Sequence[Found]) -> list[str]:
             break
         names = ["/".join([*roots[shard.root][-count:], shard.relative]) for shard in shards]
     return [_as_utf8(name) for name in names]
+
+
+def name_parts(shard: Found) -> list[str]:
+    """Any name that the shard can get is the last few of these."""
+    return [*filter(None, _as_utf8(shown(shard.root)).split("/")), *_as_utf8(shard.relative).split("/")]
 
 
 def partitions(splits: Sequence[Sequence[Found]], as_released: bool = False) -> tuple[list[Partition], list[str]]:
@@ -50,7 +56,8 @@ def partitions(splits: Sequence[Sequence[Found]], as_released: bool = False) -> 
         {key: int(text) if (text := values.get(key)) is not None and key in integers else text for key in keys}
         for values in found
     ]
-    return columns, notes
+    logged = (shard.partition or {} for shards in splits for shard in shards)
+    return [{**of_folders, **of_log} for of_folders, of_log in zip(columns, logged, strict=True)], notes
 
 
 def _partition_texts(shards: Sequence[Found], errors: str) -> Iterator[dict[str, str | None]]:
@@ -58,7 +65,7 @@ def _partition_texts(shards: Sequence[Found], errors: str) -> Iterator[dict[str,
     roots = {root: root.split("/") for root in {shard.root for shard in shards}}
     shared = len(shared_start(roots.values()))
     for shard in shards:
-        folders = [*roots[shard.root][shared:], *shard.relative.split("/")[:-1]]
+        folders = [*roots[shard.root][shared:], *shard.relative.split("/")[:-1]] if shard.partition is None else []
         pairs = (_as_utf8(folder).split("=", 1) for folder in folders if folder.find("=") > 0)
         yield {unquote(key): None if text == _HIVE_NULL else unquote(text, errors=errors) for key, text in pairs}
 

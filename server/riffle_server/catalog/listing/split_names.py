@@ -56,10 +56,10 @@ def _splits_of(relative: str) -> set[str]:
     for folder in folders:
         key, is_partition, _ = folder.partition("=")
         if (not is_partition or key.lower() == "split") and len(named := splits_in(folder)) == 1:
-            (sure if _is_bare(folder) else likely).update(named)
-    (sure if _is_bare(stem) else likely).update(splits_in(stem))
+            (sure if is_bare(folder) else likely).update(named)
+    (sure if is_bare(stem) else likely).update(splits_in(stem))
     return sure or likely
 
 
-def _is_bare(part: str) -> bool:
+def is_bare(part: str) -> bool:
     return all(word in SPLIT_WORDS or word in _FILLERS for word in _WORD.findall(part.lower()))

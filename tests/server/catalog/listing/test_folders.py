@@ -1,6 +1,7 @@
 import pytest
 
 from riffle import RecipeError
+from tests.server.catalog.reading import advice
 
 
 def test_clutter_is_passed_over_and_an_empty_shard_is_listed(data):
@@ -16,6 +17,8 @@ def test_what_might_be_data_is_passed_over_with_a_note(data):
     data.write("a.parquet a_stats.json b.parquet.tmp")
     assert data.names() == {"train": "a.parquet"}
     assert "a_stats.json, b.parquet.tmp" in data.listing().notes[0]
+    [keys] = advice(data.listing().notes[0])
+    assert (data.names(**keys), data.listing(**keys).notes) == ({"train": "a.parquet"}, ())
 
 
 @pytest.mark.parametrize(

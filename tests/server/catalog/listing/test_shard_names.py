@@ -44,3 +44,17 @@ def test_a_copy_on_s3_has_the_same_names(data, s3):
         listing = list_shards(source, Storage(source.storage))
         assert names_in(listing) == data.names(path)
         assert {shard.partition["lang"] for shard in listing.splits["train"]} == {"de", "é n"}
+
+
+@pytest.mark.parametrize(
+    ("spellings", "values"),
+    [
+        ("01 1 2", ["01", "1", "2"]),
+        ("-0 0", ["-0", "0"]),
+        ("%FE %FF", ["\\xfe", "\\xff"]),
+        ("01 02", [1, 2]),
+    ],
+)
+def test_no_two_folder_names_become_one_value(data, spellings, values):
+    data.write([f"id={spelling}/a.csv" for spelling in spellings.split()])
+    assert [shard.partition["id"] for shard in data.listing().splits["train"]] == values
