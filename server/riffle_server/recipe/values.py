@@ -44,10 +44,12 @@ class Pack:
     length: int
     column: str = "input_ids"
     method: Literal["concat", "best_fit"] = "concat"
-    too_long: Literal["split", "truncate", "error"] = "split"
+    too_long: Literal["split", "truncate", "drop", "error"] = "split"
     shift: bool = False
     eos: int | Literal[False] | None = None  # None: the tokenizer's, if any. False: none, even with a tokenizer
     pad: int = 0
+    max_documents: int = 0  # in one sequence, under best_fit; 0 for no limit
+    stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # the keys that the recipe gives
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +105,7 @@ class Recipe:
     by: Literal["samples", "tokens"] | None = None  # None: tokens with `pack` or token files, else samples
     epoch: int | EpochRule = "total"
     schedule: tuple[ScheduleEntry, ...] = ()  # `at` rises strictly
-    pack: Pack | None = None  # the options of that stage, which all sources share
+    pack: Pack | None = None  # the first source's. Others may differ in `method` and `too_long` alone
     skip_damaged: bool = False
     accept_changes: frozenset[Change] = frozenset()
     notes: tuple[str, ...] = ()  # for the user, such as that proportions were normalised

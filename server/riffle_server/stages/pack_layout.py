@@ -33,6 +33,8 @@ def width(pack: Pack) -> int:
 def packed_lengths(pack: Pack, lengths: Ints, ends_with_eos: Ints) -> Ints:
     """Each document's length once `eos` is added and `too_long` has had its say."""
     lengths = lengths + ends_with_eos
+    if pack.too_long == "drop":
+        return lengths * (lengths <= width(pack))
     return np.minimum(lengths, width(pack)) if pack.too_long == "truncate" else lengths
 
 
@@ -67,28 +69,31 @@ def _best_fit(pack: Pack, lengths: Ints) -> Layout:
     starts = spread(np.zeros_like(cuts), cuts) * pack.length
     spans = np.minimum(lengths[documents] - starts, width(pack))
     longest_first = np.argsort(-spans, kind="stable")
-    sequences = _fill_sequences(spans[longest_first], width(pack))
+    sequences = _fill_sequences(spans[longest_first], width(pack), pack.max_documents or width(pack))
     order = longest_first[np.argsort(sequences, kind="stable")]
     return Layout(documents[order], starts[order], spans[order], np.bincount(sequences))
 
 
-def _fill_sequences(spans: Ints, capacity: int) -> Ints:
-    """Gives each of the falling `spans` the sequence with the least room that holds it. Equal spans go together."""
+def _fill_sequences(spans: Ints, capacity: int, most: int) -> Ints:
+    """Gives each of the falling `spans` the sequence with the least room that holds it. Equal spans go together.
+
+    A sequence that holds `most` spans has no room.
+    """
     full = int(np.count_nonzero(spans == capacity))
     sequences, taken, opened = list(range(full)), [1] * full, full
-    rooms: list[tuple[int, int]] = []  # (room, sequence), sorted
+    rooms: list[tuple[int, int, int]] = []  # (room, sequence, spans that it may yet take), sorted
     values, repeats = np.unique(spans[full:], return_counts=True)
     for span, left in zip(values[::-1].tolist(), repeats[::-1].tolist(), strict=True):
         while left:
-            index = bisect_left(rooms, (span, 0))
+            index = bisect_left(rooms, (span, 0, 0))
             if index < len(rooms):
-                room, sequence = rooms.pop(index)
+                room, sequence, free = rooms.pop(index)
             else:
-                room, sequence, opened = capacity, opened, opened + 1
-            fitting = min(left, room // span)
+                room, sequence, free, opened = capacity, opened, most, opened + 1
+            fitting = min(left, room // span, free)
             sequences.append(sequence)
             taken.append(fitting)
             left -= fitting
-            if room > fitting * span:
-                insort(rooms, (room - fitting * span, sequence))
+            if room > fitting * span and free > fitting:
+                insort(rooms, (room - fitting * span, sequence, free - fitting))
     return np.repeat(np.array(sequences, np.int64), np.array(taken, np.int64))

@@ -44,7 +44,7 @@ def join_parts(shards: Sequence[ShardParts], measures: Sequence[Measure], pack: 
     if pack:
         sizes = tokens * constants.TOKEN_BYTES
         kept = tokens
-        if pack.too_long == "truncate":  # what is cut off fills no sequence
+        if pack.too_long in ("truncate", "drop"):  # what is left out fills no sequence
             kept = np.maximum(np.minimum(tokens, rows * width(pack)), tokens // constants.MAX_READ_RATIO)
         edges = _fill(kept, max(constants.PIECE_TOKENS, constants.MIN_BLOCK_SEQUENCES * pack.length))
     else:

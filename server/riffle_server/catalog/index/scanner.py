@@ -8,26 +8,22 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from riffle import DataError
-from riffle_server.catalog.index import records
 from riffle_server.catalog.index.blocks import join_parts
 from riffle_server.catalog.index.disagreements import side_by_side_advice
 from riffle_server.catalog.index.parts import Measure, ShardParts
 from riffle_server.catalog.index.pieces import PieceReader, stored_schema
+from riffle_server.catalog.index.sequences import count_sequences
 from riffle_server.catalog.index.shards import ScannedShard, ScanTask
 from riffle_server.catalog.index.snapshot import BlockReader, Snapshot
 from riffle_server.catalog.listing.listing import ListedShard
 from riffle_server.catalog.runners.tasks import Progress, Runner, ThreadRunner
 from riffle_server.formats.base import TokenFormat
-from riffle_server.order.keys import Ints
-from riffle_server.recipe.values import Pack, Recipe, Source
+from riffle_server.recipe.values import Recipe, Source
 from riffle_server.stages.base import Context, Loaded
-from riffle_server.stages.pack import token_column
-from riffle_server.stages.pack_layout import lay_out, sequences_in, width
+from riffle_server.stages.pack import PackStage, token_column
 from riffle_server.stages.pipeline import Pipeline
 from riffle_server.stages.rows import TOKENS, ShardInfo
 from riffle_server.storage.cache.cache import Cache
-
-_BLOCKS_IN_TASK = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +44,7 @@ class Scanner:
         self._runner = runner or self._threads
 
     def snapshot(self, recipe: Recipe, selection: Selection, progress: Progress) -> Snapshot:
-        source, pack = selection.source, recipe.pack
+        source, pack = selection.source, PackStage.of(selection.source)
         for_packing = pack is not None and pack.too_long == "split"
         scans = [ScanTask(listed, source.storage, for_packing, recipe.skip_damaged) for listed in selection.shards]
         scanned = self._runner.run(scans, self.cache, f"scanning {source.name}", progress)
@@ -69,7 +65,7 @@ class Scanner:
         reader = BlockReader(pieces, shards, join_parts(shards, measures, pack), self.cache)
         samples, real_tokens = reader.blocks.rows, reader.blocks.tokens
         if pack:
-            samples, real_tokens = self._count_sequences(reader, pack, progress)
+            samples, real_tokens, _ = count_sequences(reader, pack, self._threads, progress)
         numbers = np.flatnonzero(samples)
         bounds = min(each.low for each in measures), max(each.high for each in measures)
         unequal = {name: reader.path(at) for at, each in reversed([*enumerate(measures)]) for name in each.unequal}
@@ -77,9 +73,8 @@ class Scanner:
         stored_bytes = sum(each.stored_bytes for each in measures)
         causes = (shard.damage or measure.damage for shard, measure in zip(scanned, measures, strict=True))
         damage = tuple(filter(None, causes))
-        return Snapshot(
-            reader, samples[numbers], numbers, int(real_tokens.sum()), bounds, companions, stored_bytes, damage
-        )
+        real = int(real_tokens.sum())
+        return Snapshot(reader, samples[numbers], numbers, real, bounds, companions, stored_bytes, damage)
 
     def check_expected(self, snapshot: Snapshot, progress: Progress) -> None:
         """`expect` is about the files: it counts before any stage drops rows."""
@@ -101,54 +96,6 @@ class Scanner:
         pieces = shards[0].reader
         activity = f"{'tokenizing' if pieces.pipeline.tokenized else 'counting'} {pieces.source.name}"
         return self._runner.run(shards, self.cache, activity, progress)
-
-    def _count_sequences(self, reader: BlockReader, pack: Pack, progress: Progress) -> tuple[Ints, Ints]:
-        """The sequences and the real tokens of each block."""
-        blocks = reader.blocks
-        if not len(blocks) or (pack.method == "concat" and pack.too_long == "split"):
-            tokens = blocks.tokens + (reader.eos is not None) * (blocks.rows - blocks.unfinished)
-            return sequences_in(pack, tokens), tokens
-        cuts = records.digest_of_bytes(blocks.shard_edges.tobytes() + blocks.edges.tobytes())
-        key = records.cache_key([shard.key for shard in reader.shards], cuts, pack, reader.eos)
-        tasks = [_CountTask(reader, pack, key, first) for first in range(0, len(blocks), _BLOCKS_IN_TASK)]
-        counts = np.concatenate(self._threads.run(tasks, self.cache, f"packing {reader.pieces.source.name}", progress))
-        return counts[:, 0], counts[:, 1]
-
-
-@dataclass(frozen=True, slots=True)
-class _CountTask:
-    """Counts the sequences and real tokens of some blocks, where that takes the length of each document."""
-
-    reader: BlockReader
-    pack: Pack
-    source_key: str
-    first: int
-
-    @property
-    def is_local(self) -> bool:
-        return self.reader.shards[0].is_local
-
-    def cached(self, cache: Cache) -> Ints | None:
-        record = cache.get("counts", records.digest_of(self.source_key, self.first))
-        return None if record is None else np.frombuffer(record, "<i8").reshape(-1, 2)
-
-    def run(self, cache: Cache) -> Ints:
-        blocks = range(self.first, min(self.first + _BLOCKS_IN_TASK, len(self.reader.blocks)))
-        counts = np.array([self._count(block) for block in blocks], "<i8")
-        cache.put("counts", records.digest_of(self.source_key, self.first), counts.tobytes())
-        return counts
-
-    def _count(self, block: int) -> tuple[int, int]:
-        documents = self.reader.documents(block)
-        lengths = documents.packed_lengths(self.pack)
-        longest = int(lengths.argmax())
-        if self.pack.too_long == "error" and lengths[longest] > width(self.pack):
-            raise DataError(
-                f"row {documents.rows[longest]:,} of {self.reader.path(documents.shards[longest])} has "
-                f"{lengths[longest]:,} tokens, more than a sequence holds ({width(self.pack):,}). "
-                "Raise `pack.length`, or set `too_long` to split or truncate."
-            )
-        return len(lay_out(self.pack, lengths, None).counts), int(lengths.sum())
 
 
 def _shard_infos(scanned: Sequence[ScannedShard]) -> list[ShardInfo]:

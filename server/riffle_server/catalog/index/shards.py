@@ -21,6 +21,7 @@ from riffle_server.order.keys import Ints
 from riffle_server.storage.access import Storage, remote_protocol
 from riffle_server.storage.cache.cache import Cache
 from riffle_server.storage.files import File, FileChanged, FileInfo
+from riffle_server.workers.pool import WorkerFailed
 
 _RECORD_VERSION = 3  # raise it when the cached scans of all formats no longer hold
 
@@ -127,8 +128,8 @@ class ScanTask:
 
 
 def is_damage(error: DataError) -> bool:
-    """Whether `on_error: skip` may leave the shard out. One that is being written to may be sound."""
-    return not isinstance(error, FileChanged | Ambiguous)
+    """Whether `on_error: skip` may leave the shard out. One that changed, or whose worker died, may be sound."""
+    return not isinstance(error, FileChanged | Ambiguous | WorkerFailed)
 
 
 def unreadable(file: File, reader: Format, error: Exception) -> DataError:
