@@ -15,23 +15,10 @@ class Counters:
         self.open_seconds = 0.0
         self.read_seconds = 0.0  # summed over threads, with opening and retries
 
-    def add(
-        self,
-        *,
-        bytes_read: int = 0,
-        requests: int = 0,
-        retries: int = 0,
-        opens: int = 0,
-        open_seconds: float = 0.0,
-        read_seconds: float = 0.0,
-    ) -> None:
+    def add(self, **amounts: float) -> None:
         with self._lock:
-            self.bytes_read += bytes_read
-            self.requests += requests
-            self.retries += retries
-            self.opens += opens
-            self.open_seconds += open_seconds
-            self.read_seconds += read_seconds
+            for name, amount in amounts.items():
+                setattr(self, name, getattr(self, name) + amount)
 
 
 COUNTERS = Counters()

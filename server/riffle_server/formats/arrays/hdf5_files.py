@@ -12,7 +12,6 @@ import contextlib
 import functools
 import gc
 import importlib
-import io
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
@@ -22,6 +21,7 @@ import pyarrow as pa
 
 from riffle import DataError, RecipeError, RiffleError
 from riffle_server.formats.isolation import require_worker
+from riffle_server.storage.backends.ranged import Reader
 from riffle_server.storage.files import File, FileInfo
 
 T = TypeVar("T")
@@ -46,13 +46,12 @@ def load_h5py() -> Any:
     return h5py
 
 
-class _Reader(io.RawIOBase):
+class _Reader(Reader):
     """Serves HDF5's many small, scattered reads from a few pages, and keeps the errors that HDF5 would disguise."""
 
     def __init__(self, file: File) -> None:
-        self.file = file
+        super().__init__(file)
         self.failure: RiffleError | None = None
-        self._position = 0
         self._pages: OrderedDict[int, pa.Buffer] = OrderedDict()
 
     def fetch_ends(self) -> None:
@@ -60,29 +59,14 @@ class _Reader(io.RawIOBase):
         self._page(0)
         self._page((self.file.size - 1) // PAGE_BYTES)
 
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self.file.size)[whence]
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-    def readinto(self, target: Any) -> int:
-        view = memoryview(target).cast("B")
-        start, stop = self._position, min(self._position + len(view), self.file.size)
+    def _read(self, start: int, stop: int) -> pa.Buffer:
+        number, skip = divmod(start, PAGE_BYTES)
         try:
-            while self._position < stop:
-                if stop - self._position > PAGE_BYTES:
-                    part = self.file.read(self._position, stop)
-                else:
-                    number, skip = divmod(self._position, PAGE_BYTES)
-                    part = self._page(number)[skip : skip + stop - self._position]
-                view[self._position - start : self._position - start + len(part)] = memoryview(part).cast("B")
-                self._position += len(part)
+            is_large = stop - start > PAGE_BYTES
+            return self.file.read(start, stop) if is_large else self._page(number)[skip : skip + stop - start]
         except RiffleError as error:
             self.failure = self.failure or error
             raise OSError("the storage failed") from None
-        return self._position - start
 
     def _page(self, number: int) -> pa.Buffer:
         if number not in self._pages:

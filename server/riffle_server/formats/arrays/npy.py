@@ -6,11 +6,12 @@ import io
 import math
 import struct
 import threading
-import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import IO, Any, NamedTuple
+from dataclasses import replace
+from typing import IO, Any, ClassVar, NamedTuple
+from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 
 import numpy as np
 import pyarrow as pa
@@ -42,6 +43,8 @@ HEADER_BUFFER_BYTES = 16 << 10
 LANE_BYTES = 64 << 10  # in Fortran order, a piece takes at least this much from each place that it touches
 MAX_DEFLATE_RATIO = 1032  # the most that the method can reach
 
+_DAMAGE = ValueError, OSError, EOFError, OverflowError, NotImplementedError, BadZipFile, zlib.error, struct.error
+_PICKLED = "holds pickled objects, which are never loaded. Save it as numbers or text"
 _parsing = threading.Lock()  # NumPy parses headers with `ast`, which threads cannot share before Python 3.11.8
 
 
@@ -72,22 +75,54 @@ class _Stored(NamedTuple):
         return self.is_plain and is_viewable(dtype_from_json(self.dtype), self.offset)
 
 
-class Npy(Format):
+class _NumPy(Format):
+    """Its scans' details have the `arrays` by name, and say whether the columns are the `fields` of the only one."""
+
+    version = 3
+    kind: ClassVar[str]
+
+    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(options)
+        self._is_one_row = sample_option(self.options.get("sample"), self.name) == "file"
+
+    def row_offsets(self, scan: Scan) -> Mapping[str, int]:
+        arrays = {name: _Stored(*stored) for name, stored in scan.details["arrays"].items()}
+        return {name: it.offset for name, it in arrays.items() if it.is_plain and name not in scan.details["elsewhere"]}
+
+    def read(self, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        schema, arrays = pa.schema([scan.schema.field(name) for name in columns]), scan.details["arrays"]
+        has_fields = scan.details["fields"]
+        files = {name: shard.companions.get(name, shard.file) for name in (arrays if has_fields else columns)}
+        with _reporting_damage(shard.file, self.kind):
+            for parts in zip(*(_batches(files[name], _Stored(*arrays[name]), piece) for name in files), strict=True):
+                values = [parts[0][name] for name in columns] if has_fields else parts
+                yield pa.RecordBatch.from_arrays(list(map(to_arrow, values, schema.types)), schema=schema)
+
+    def _scan_of(self, shard: Shard, arrays: Mapping[str, _Stored], has_fields: bool = False) -> Scan:
+        with _reporting_damage(shard.file, self.kind):
+            fields = [(name, arrow_type(dtype_from_json(it.dtype), it.shape[1:])) for name, it in arrays.items()]
+            size = sum(file.size for file in (shard.file, *shard.companions.values()))
+            pieces = _cut(list(arrays.values()), size) if arrays else []
+        stored = {name: list(each) for name, each in arrays.items()}
+        details = {"arrays": stored, "fields": has_fields, "elsewhere": list(shard.companions)}
+        schema = pa.schema(list(fields[0][1]) if has_fields else fields)
+        return Scan.of(schema, pieces, details, mappable=all(each.is_mappable for each in arrays.values()))
+
+
+class Npy(_NumPy):
     """One array: a column, or a column for each field if it is a plain table of records.
 
     With `files`, a shard is the first of several files, each of which is a column.
     """
 
-    name = "npy"
+    name, kind = "npy", "a NumPy array"
     option_names = ("column", "files", "sample")
-    version = 2
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
         self._column = self.options.get("column", "array")
         if not isinstance(self._column, str) or not self._column:
             raise RecipeError(f"option column of format npy is {self._column!r}. Give a name, as in `column: image`.")
-        self._is_one_row = sample_option(self.options.get("sample"), self.name) == "file"
         self._files = SideBySide(self.options["files"]) if "files" in self.options else None
         if self._files and "column" in self.options:
             raise RecipeError("options `column` and `files` of format npy both name columns. Remove `column`.")
@@ -96,14 +131,13 @@ class Npy(Format):
         return self._files.companions(path) if self._files else {}
 
     def scan(self, shard: Shard) -> Scan:
-        files = self._files.columns(shard) if self._files else {self._column: shard.file}
-        arrays, fields = {}, []
+        files, arrays = self._files.columns(shard) if self._files else {self._column: shard.file}, {}
         for name, file in files.items():
-            with _reporting_damage(file, "a NumPy array"), file.open(HEADER_BUFFER_BYTES) as stream:
-                arrays[name] = stored = _read_header(stream, file.size, self._is_one_row)
+            pickled = DataError(f"{file.path} {_PICKLED}.")
+            with _reporting_damage(file, self.kind), file.open(HEADER_BUFFER_BYTES) as stream:
+                arrays[name] = stored = _read_header(stream, file.size, self._is_one_row, pickled)
                 if not stored.shape:
                     raise ValueError("it holds one value, not rows")
-                fields.append(pa.field(name, arrow_type(dtype_from_json(stored.dtype), stored.shape[1:])))
         if len({each.shape[0] for each in arrays.values()}) > 1:
             lengths = ", ".join(f"{arrays[name].shape[0]:,} in {file.path}" for name, file in files.items())
             raise Ambiguous(
@@ -111,70 +145,28 @@ class Npy(Format):
                 "are together one sample, set the format's option `sample: file`."
             )
         has_name = bool(self._files) or "column" in self.options
-        has_fields = isinstance(stored.dtype, dict) and len(stored.shape) == 1 and not has_name
-        with _reporting_damage(shard.file, "a NumPy array"):
-            pieces = _cut(list(arrays.values()), sum(file.size for file in files.values()))
-        details = {"arrays": {name: list(each) for name, each in arrays.items()}, "has_fields": has_fields}
-        schema = pa.schema(list(fields[0].type) if has_fields else fields)
-        return Scan.of(schema, pieces, details, mappable=all(each.is_mappable for each in arrays.values()))
-
-    def row_offsets(self, scan: Scan) -> Mapping[str, int]:
-        name, own = next(iter(scan.details["arrays"].items()))  # the others lie in other files
-        return {name: _Stored(*own).offset} if _Stored(*own).is_plain else {}
-
-    def read(self, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        schema, arrays = pa.schema([scan.schema.field(name) for name in columns]), scan.details["arrays"]
-        batches: Iterator[Sequence[Array]]
-        if scan.details["has_fields"]:
-            records = _batches(shard.file, _Stored(*arrays[self._column]), piece)
-            batches = ([rows[name] for name in columns] for rows in records)
-        else:
-            files = {name: shard.companions.get(name, shard.file) for name in columns}
-            batches = zip(*(_batches(files[name], _Stored(*arrays[name]), piece) for name in columns), strict=True)
-        with _reporting_damage(shard.file, "a NumPy array"):
-            for parts in batches:
-                yield pa.RecordBatch.from_arrays(list(map(to_arrow, parts, schema.types)), schema=schema)
+        return self._scan_of(shard, arrays, isinstance(stored.dtype, dict) and len(stored.shape) == 1 and not has_name)
 
 
-class Npz(Format):
+class Npz(_NumPy):
     """A zip file of arrays. Those that share a first dimension are the columns."""
 
-    name = "npz"
+    name, kind = "npz", "a NumPy archive"
     option_names = ("arrays", "sample")
-    version = 2
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
         self._names = names_option(self.options.get("arrays"), self.name, "arrays")
-        self._is_one_row = sample_option(self.options.get("sample"), self.name) == "file"
 
     def scan(self, shard: Shard) -> Scan:
-        file = shard.file
-        with _reporting_damage(file, "a NumPy archive"), file.open(HEADER_BUFFER_BYTES) as stream:
-            found = dict(self._members(file, stream))
-            shapes = {name: (tuple(stored.shape), stored.item_bytes) for name, stored in found.items()}
-            names, warnings = choose_columns(shapes, self._names, file.path, "arrays")
-            chosen = {name: found[name] for name in names}
-            fields = [(name, arrow_type(dtype_from_json(it.dtype), it.shape[1:])) for name, it in chosen.items()]
-            pieces = _cut(list(chosen.values()), file.size) if chosen else []
-        details = {name: list(stored) for name, stored in chosen.items()}
-        mappable = all(it.is_mappable for it in chosen.values())
-        return Scan.of(pa.schema(fields), pieces, details, mappable=mappable, warnings=warnings)
-
-    def row_offsets(self, scan: Scan) -> Mapping[str, int]:
-        arrays = {name: _Stored(*stored) for name, stored in scan.details.items()}
-        return {name: stored.offset for name, stored in arrays.items() if stored.is_plain}
-
-    def read(self, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        schema = pa.schema([scan.schema.field(name) for name in columns])
-        with _reporting_damage(shard.file, "a NumPy archive"):
-            for parts in zip(
-                *(_batches(shard.file, _Stored(*scan.details[name]), piece) for name in columns), strict=True
-            ):
-                yield pa.RecordBatch.from_arrays(list(map(to_arrow, parts, schema.types)), schema=schema)
+        with _reporting_damage(shard.file, self.kind), shard.file.open(HEADER_BUFFER_BYTES) as stream:
+            found = dict(self._members(shard.file, stream))
+        shapes = {name: (tuple(stored.shape), stored.item_bytes) for name, stored in found.items()}
+        names, warnings = choose_columns(shapes, self._names, shard.file.path, "arrays")
+        return replace(self._scan_of(shard, {name: found[name] for name in names}), warnings=tuple(warnings))
 
     def _members(self, file: File, stream: IO[bytes]) -> Iterator[tuple[str, _Stored]]:
-        archive = zipfile.ZipFile(stream)
+        archive = ZipFile(stream)
         if len(archive.infolist()) > MAX_COLUMNS:
             raise ValueError(f"it has over {MAX_COLUMNS:,} arrays")
         check_names(self._names, [name.removesuffix(".npy") for name in archive.namelist()], file.path, "arrays")
@@ -182,21 +174,17 @@ class Npz(Format):
             name = member.filename.removesuffix(".npy")
             if self._names and not is_named(name, self._names):
                 continue
-            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or member.flag_bits & 1:
+            if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED) or member.flag_bits & 1:
                 raise ValueError(f"{name!r} is encrypted, or compressed in a way that NumPy does not write")
-            is_deflated = member.compress_type == zipfile.ZIP_DEFLATED
+            is_deflated = member.compress_type == ZIP_DEFLATED
             if member.file_size > min(member.compress_size, file.size) * (MAX_DEFLATE_RATIO if is_deflated else 1):
                 raise ValueError(f"{name!r} claims more bytes than it can hold")
             with archive.open(member) as content:  # which checks the name against the member's own header
                 if name == member.filename:
                     continue
-                try:
-                    stored = _read_header(content, member.file_size, self._is_one_row)
-                except _Pickled:
-                    raise Ambiguous(
-                        f"{name!r} in {file.path} holds pickled objects, which are never loaded. Save it as numbers or "
-                        "text, or leave it out by naming the others: `format: {name: npz, arrays: [NAME, ...]}`."
-                    ) from None
+                fix = "leave it out by naming the others: `format: {name: npz, arrays: [NAME, ...]}`"
+                pickled = Ambiguous(f"{name!r} in {file.path} {_PICKLED}, or {fix}.")
+                stored = _read_header(content, member.file_size, self._is_one_row, pickled)
             if is_deflated:
                 yield name, stored._replace(deflated_member=member.filename)
             else:
@@ -205,32 +193,15 @@ class Npz(Format):
                 yield name, stored._replace(offset=member.header_offset + header_bytes + stored.offset)
 
 
-class _Pickled(ValueError):
-    pass
-
-
 @contextmanager
 def _reporting_damage(file: File, kind: str) -> Iterator[None]:
     try:
         yield
-    except _Pickled:
-        raise DataError(
-            f"{file.path} holds pickled objects, which are never loaded. Save it as numbers or text."
-        ) from None
-    except (
-        ValueError,
-        OSError,
-        EOFError,
-        OverflowError,
-        NotImplementedError,
-        zipfile.BadZipFile,
-        zlib.error,
-        struct.error,
-    ) as error:
+    except _DAMAGE as error:
         raise damaged(file, kind, str(error).rstrip(".") or "it is cut short") from None
 
 
-def _read_header(stream: IO[bytes], size: int, as_one_row: bool) -> _Stored:
+def _read_header(stream: IO[bytes], size: int, as_one_row: bool, pickled: DataError) -> _Stored:
     """Describes the array that fills the `size` bytes of `stream`. A first axis of length 1 moves none of its bytes."""
     start = stream.read(8)
     if len(start) < 8:
@@ -251,7 +222,7 @@ def _read_header(stream: IO[bytes], size: int, as_one_row: bool) -> _Stored:
         raise ValueError("its header is damaged") from None
     shape = (1, *shape) if as_one_row else shape
     if dtype.hasobject and shape:
-        raise _Pickled
+        raise pickled
     offset = 8 + length_bytes + length
     expected = offset + math.prod(shape) * dtype.itemsize
     if shape and (expected != size or min(shape) < 0):  # a single value is never read
@@ -275,7 +246,7 @@ def _batches(file: File, stored: _Stored, piece: Piece) -> Iterator[Array]:
     length, dtype = batch_rows(piece), dtype_from_json(stored.dtype)
     shape, row_bytes = stored.shape[1:], stored.row_bytes
     if stored.deflated_member:
-        with file.open() as stream, zipfile.ZipFile(stream).open(stored.deflated_member) as content:
+        with file.open() as stream, ZipFile(stream).open(stored.deflated_member) as content:
             content.read(stored.offset)
             for start, stop in spans(0, piece.rows, piece.rows if stored.fortran else length):
                 data = content.read((stop - start) * row_bytes)

@@ -15,10 +15,9 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import fsspec
-import pyarrow as pa
 
 from riffle import DataError, RecipeError, Unavailable
-from riffle_server.storage.backends.ranged import RangedFile
+from riffle_server.storage.backends.ranged import RemoteFile
 from riffle_server.storage.backends.retry import RESTORE, Fault, Kind, answered, kind_of_status, retrying
 from riffle_server.storage.files import File, FileInfo
 from riffle_server.storage.secrets import redact, redact_path
@@ -45,11 +44,11 @@ class Filesystem:
         raise failure(f"Cannot open {redact_path(url)}: {redact(cause).rstrip('.')}. {fix}")
 
     def stat(self, path: str, *, listing: bool = True) -> FileInfo | None:
-        entry = self._call(partial(self._fs.info, path), "read", path, listing=listing)
-        return None if entry is None or entry["type"] == "directory" else describe(path, entry)
+        entry = self._call(partial(self._entry, path), "read", path, listing=listing)
+        return None if entry is None or entry["type"] == "directory" else self._describe(path, entry)
 
     def is_folder(self, path: str) -> bool:
-        entry = self._call(partial(self._fs.info, path), "list", path, listing=True)
+        entry = self._call(partial(self._entry, path), "list", path, listing=True)
         return entry is not None and entry["type"] == "directory"
 
     def walk(self, folder: str, depth: int | None, skip: Callable[[str], bool]) -> Iterator[FileInfo]:
@@ -62,15 +61,13 @@ class Filesystem:
                 yield from self.walk(base + name, depth - 1, skip)
 
     def file(self, info: FileInfo) -> File:
-        return FilesystemFile(info, self)
+        return RemoteFile(info, self._read, self.stat)
 
-    def read(self, file: File, start: int, stop: int) -> bytes | None:
-        def attempt() -> bytes:
-            return only_range(self._fs.cat_file(file.info.path, start=start, end=stop), file.size, start, stop)
-
-        def checked() -> bytes | None:
+    def _read(self, file: File, start: int, stop: int) -> bytes | None:
+        def attempt() -> bytes | None:
             try:
-                data = sorting_faults(attempt)
+                data = _sorting_faults(partial(self._fs.cat_file, file.info.path, start=start, end=stop))
+                data = None if data is None else only_range(data, file.size, start, stop)
             except Fault as fault:
                 if fault.kind is not Kind.UNREACHABLE:
                     file.check()  # a shorter version explains a short or refused range
@@ -78,7 +75,7 @@ class Filesystem:
             file.check()
             return data
 
-        return retrying(checked, "read", file.path, counted=True)
+        return retrying(attempt, "read", file.path, counted=True)
 
     def load(self, path: str) -> bytes | None:
         return self._call(partial(self._fs.cat_file, path), "read", path)
@@ -111,10 +108,24 @@ class Filesystem:
             if entry["type"] == "link":
                 yield name, self.stat(base + name)
             else:
-                yield name, None if entry["type"] == "directory" else describe(base + name, entry)
+                yield name, None if entry["type"] == "directory" else self._describe(base + name, entry)
 
-    def _call(self, action: Callable[[], T], verb: str, path: str, *, listing: bool = False) -> T | None:
-        return retrying(partial(sorting_faults, action), verb, path, listing=listing)
+    def _entry(self, path: str) -> Any:
+        return self._fs.info(path)
+
+    def _describe(self, path: str, entry: Mapping[str, Any]) -> FileInfo:
+        if (size := entry.get("size")) is None:
+            raise DataError(
+                f"The server does not tell the size of {redact_path(path)}. Download the file and use the copy."
+            )
+        modified = _seconds(next((entry[name] for name in _TIMES if entry.get(name)), 0))
+        tag = str(next((entry[name] for name in _TAGS if entry.get(name)), modified))
+        tag = tag.removeprefix("W/").strip('"')  # Azure quotes an ETag in a header, but not in a listing
+        return FileInfo(path, int(size), f"{size}-{tag}", modified)
+
+    def _call(self, action: Callable[[], T], verb: str, path: str, **how: bool) -> T | None:
+        """None if the file is missing."""
+        return retrying(partial(_sorting_faults, action), verb, path, **how)
 
 
 class Web(Filesystem):
@@ -151,27 +162,6 @@ class Web(Filesystem):
                 yield name, info
 
 
-class FilesystemFile(RangedFile):
-    def __init__(self, info: FileInfo, filesystem: Filesystem) -> None:
-        super().__init__(info)
-        self._filesystem = filesystem
-
-    @property
-    def is_local(self) -> bool:
-        return False
-
-    def check(self) -> None:
-        now = self._filesystem.stat(self.info.path, listing=False)
-        if now is None or now.version != self.info.version:
-            raise self._changed(vanished=now is None)
-
-    def _fetch(self, start: int, stop: int) -> pa.Buffer:
-        data = self._filesystem.read(self, start, stop)
-        if data is None:
-            raise self._changed(vanished=True)
-        return pa.py_buffer(data)
-
-
 def only_range(data: bytes, file_size: int, start: int, stop: int) -> bytes:
     if len(data) == file_size:  # a server that ignores ranges
         return data[start:stop]
@@ -189,7 +179,7 @@ def _trusting(bundle: str) -> ssl.SSLContext:
     return context
 
 
-def sorting_faults(action: Callable[[], T]) -> T | None:
+def _sorting_faults(action: Callable[[], T]) -> T | None:
     """One attempt. None if the file is missing."""
     try:
         return action()
@@ -227,17 +217,6 @@ def _kind(error: BaseException | None) -> Kind:
     if isinstance(error, ConnectionRefusedError | TimeoutError) or hasattr(error, "os_error"):
         return Kind.UNREACHABLE
     return Kind.LASTING if isinstance(error, NotImplementedError | TypeError | ValueError) else Kind.PASSING
-
-
-def describe(path: str, entry: Mapping[str, Any]) -> FileInfo:
-    if entry.get("size") is None:
-        raise DataError(
-            f"The server does not tell the size of {redact_path(path)}. Download the file and use the copy."
-        )
-    modified = _seconds(next((entry[name] for name in _TIMES if entry.get(name)), 0))
-    tag = str(next((entry[name] for name in _TAGS if entry.get(name)), modified))
-    tag = tag.removeprefix("W/").strip('"')  # Azure quotes an ETag in a header, but not in a listing
-    return FileInfo(path, int(entry["size"]), f"{entry['size']}-{tag}", modified)
 
 
 def _seconds(time: Any) -> float:

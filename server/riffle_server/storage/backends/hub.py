@@ -7,15 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any, TypeVar
-
-import pyarrow as pa
+from typing import Any
 
 from riffle import RecipeError
-from riffle_server.storage.backends.filesystem import describe, only_range, sorting_faults
-from riffle_server.storage.backends.ranged import RangedFile
-from riffle_server.storage.backends.retry import Fault, Kind, answered, retrying
+from riffle_server.storage.backends.filesystem import Filesystem, T, only_range
+from riffle_server.storage.backends.ranged import RemoteFile
+from riffle_server.storage.backends.retry import Fault, Kind, answered
 from riffle_server.storage.files import File, FileInfo
 
 try:
@@ -24,27 +21,17 @@ try:
 except ImportError:
     raise RecipeError("hf:// paths need huggingface_hub. Install it: pip install huggingface_hub") from None
 
-T = TypeVar("T")
-
 _TIMEOUT_SECONDS = 15
 _GATED = (
     "Ask for access on the repository's page, and set HF_TOKEN to a token of that account where the files are read."
 )
 
 
-class Hub:
+class Hub(Filesystem):
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._fs = HfFileSystem(**{**options, "skip_instance_cache": True})  # it never forgets what it has listed
         self._api = HfApi(endpoint=options.get("endpoint"), token=options.get("token"))
         self._commits: dict[tuple[str, str, str], str] = {}  # by the repository's type and name, and the revision
-
-    def stat(self, path: str) -> FileInfo | None:
-        entry = _call(partial(self._entry, path), "read", path)
-        return None if entry is None or entry["type"] == "directory" else self._describe(path, entry)
-
-    def is_folder(self, path: str) -> bool:
-        entry = _call(partial(self._entry, path), "list", path)
-        return entry is not None and entry["type"] == "directory"
 
     def walk(self, folder: str, depth: int | None, skip: Callable[[str], bool]) -> Iterator[FileInfo]:
         def entries() -> dict[str, Any]:
@@ -53,16 +40,26 @@ class Hub:
             return {name.removeprefix(root): entry for name, entry in found.items() if name.startswith(root)}
 
         if self.is_folder(folder):
-            for name, entry in (_call(entries, "list", folder) or {}).items():
+            for name, entry in (self._call(entries, "list", folder, listing=True) or {}).items():
                 if not any(map(skip, name.split("/"))):
                     yield self._describe(f"{folder.rstrip('/')}/{name}", entry)
 
     def file(self, info: FileInfo) -> File:
-        return HubFile(info, self._api.token)
+        return RemoteFile(info, self._read)  # a commit never changes
 
-    def _entry(self, path: str) -> Mapping[str, Any]:
-        entry: Mapping[str, Any] = self._fs.info(self._pinned(path))
-        return entry
+    def _read(self, file: File, start: int, stop: int) -> bytes | None:
+        # HfFileSystem's own reads fetch ahead, and have retries of their own.
+        def attempt() -> bytes:
+            wanted = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+            headers = build_hf_headers(token=self._api.token) | wanted
+            answer = get_session().get(file.info.pinned_url, headers=headers, timeout=_TIMEOUT_SECONDS)
+            hf_raise_for_status(answer)
+            return only_range(answer.content, file.size, start, stop)
+
+        return self._call(attempt, "read", file.path, counted=True)
+
+    def _entry(self, path: str) -> Any:
+        return self._fs.info(self._pinned(path))
 
     def _pinned(self, path: str) -> str:
         """The path as HfFileSystem spells it, with a commit in place of its revision."""
@@ -80,47 +77,17 @@ class Hub:
         at: Any = self._fs.resolve_path(entry["name"])
         endpoint = self._api.endpoint
         url = hf_hub_url(at.repo_id, at.path_in_repo, repo_type=at.repo_type, revision=at.revision, endpoint=endpoint)
-        return replace(describe(path, entry), pinned_url=url)
+        return replace(super()._describe(path, entry), pinned_url=url)
 
+    def _call(self, action: Callable[[], T], verb: str, path: str, **how: bool) -> T | None:
+        def attempt() -> T:
+            try:
+                return action()
+            except (GatedRepoError, FileNotFoundError) as raised:
+                error = raised.__cause__ if isinstance(raised, FileNotFoundError) else raised
+                if not isinstance(error, GatedRepoError):
+                    raise
+                cause = answered("the hub", error.response.status_code, error.server_message)
+                raise Fault(Kind.REFUSED, f"{cause} {_GATED}") from None
 
-class HubFile(RangedFile):
-    def __init__(self, info: FileInfo, token: str | bool | None) -> None:
-        super().__init__(info)
-        self._token = token
-
-    @property
-    def is_local(self) -> bool:
-        return False
-
-    def check(self) -> None:
-        """A commit never changes."""
-
-    def _fetch(self, start: int, stop: int) -> pa.Buffer:
-        # HfFileSystem's own reads fetch ahead, and have retries of their own.
-        def attempt() -> bytes:
-            wanted = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-            headers = build_hf_headers(token=self._token) | wanted
-            answer = get_session().get(self.info.pinned_url, headers=headers, timeout=_TIMEOUT_SECONDS)
-            hf_raise_for_status(answer)
-            return only_range(answer.content, self.size, start, stop)
-
-        data = _call(attempt, "read", self.path, counted=True)
-        if data is None:  # the repository, or this part of its history, was deleted
-            raise self._changed(vanished=True)
-        return pa.py_buffer(data)
-
-
-def _call(action: Callable[[], T], verb: str, path: str, *, counted: bool = False) -> T | None:
-    """None if the file is missing."""
-
-    def attempt() -> T:
-        try:
-            return action()
-        except (GatedRepoError, FileNotFoundError) as raised:
-            error = raised.__cause__ if isinstance(raised, FileNotFoundError) else raised
-            if not isinstance(error, GatedRepoError):
-                raise
-            cause = answered("the hub", error.response.status_code, error.server_message)
-            raise Fault(Kind.REFUSED, f"{cause} {_GATED}") from None
-
-    return retrying(partial(sorting_faults, attempt), verb, path, listing=not counted, counted=counted)
+        return super()._call(attempt, verb, path, **how)

@@ -41,7 +41,7 @@ class RangedFile(File):
         return data
 
     def open(self, buffer_size: int = 1 << 20) -> io.BufferedReader:
-        return io.BufferedReader(_Reader(self), max(1, min(buffer_size, self.size)))
+        return io.BufferedReader(Reader(self), max(1, min(buffer_size, self.size)))
 
     def memo(self, key: str, make: Callable[[], T], size: Callable[[T], int]) -> T:
         return _MEMOS.get((self.info, key), make, lambda value: size(value) + _MEMO_OVERHEAD)
@@ -57,9 +57,38 @@ class RangedFile(File):
         return FileChanged(f"{self.path} {what} since it was listed. Restore it, or start a new stream.")
 
 
-class _Reader(io.RawIOBase):
+class RemoteFile(RangedFile):
+    """`read` gives a range, or None if this version is gone. `stat` looks at the path again, if it can change."""
+
+    def __init__(
+        self,
+        info: FileInfo,
+        read: Callable[[RemoteFile, int, int], bytes | None],
+        stat: Callable[..., FileInfo | None] | None = None,
+    ) -> None:
+        super().__init__(info)
+        self._read, self._stat = read, stat
+
+    @property
+    def is_local(self) -> bool:
+        return False
+
+    def check(self) -> None:
+        now = self._stat(self.info.path, listing=False) if self._stat else self.info
+        if now is None or (now.version, now.size) != (self.info.version, self.size):
+            raise self._changed(vanished=now is None)
+
+    def _fetch(self, start: int, stop: int) -> pa.Buffer:
+        data = self._read(self, start, stop)
+        if data is None:
+            self.check()  # tells a file that is gone from a new version, which the answer of some stores does not
+            raise self._changed(vanished=self._stat is None)
+        return pa.py_buffer(data)
+
+
+class Reader(io.RawIOBase):
     def __init__(self, file: File) -> None:
-        self._file = file
+        self.file = file
         self._position = 0
         self.name = file.path
 
@@ -73,25 +102,28 @@ class _Reader(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._file.size)[whence]
+        position = offset + (0, self._position, self.file.size)[whence]
         if position < 0:
-            raise OSError(f"cannot seek to before the start of {self._file.path}")
+            raise OSError(f"cannot seek to before the start of {self.file.path}")
         self._position = position
         return position
 
     def readinto(self, target: Any) -> int:
-        view = memoryview(target).cast("B")
-        data = self._take(len(view))
-        view[: len(data)] = data
-        return len(data)
+        view, done = memoryview(target).cast("B"), 0
+        while done < len(view) and (data := self._take(len(view) - done)):
+            view[done : done + len(data)] = data
+            done += len(data)
+        return done
 
     def readall(self) -> bytes:
-        return bytes(self._take(self._file.size))  # the default would make a request for every 8 KiB
+        return bytes(self._take(self.file.size))  # the default would make a request for every 8 KiB
 
     def _take(self, most: int) -> memoryview:
-        start, stop = self._position, min(self._position + most, self._file.size)
-        if start >= stop:
-            return memoryview(b"")
-        data = self._file.read(start, stop)
-        self._position = stop
+        stop = min(self._position + most, self.file.size)
+        data = self._read(self._position, stop) if self._position < stop else b""
+        self._position += len(data)
         return memoryview(data).cast("B")
+
+    def _read(self, start: int, stop: int) -> pa.Buffer:
+        """The range, or its start."""
+        return self.file.read(start, stop)

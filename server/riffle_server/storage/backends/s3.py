@@ -8,12 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import pyarrow as pa
-
 from riffle import AccessDenied
-from riffle_server.storage.backends.ranged import RangedFile
+from riffle_server.storage.backends.ranged import RemoteFile
 from riffle_server.storage.backends.retry import Fault, Kind, retrying
-from riffle_server.storage.backends.s3_session import Missing, Replaced, S3Session
+from riffle_server.storage.backends.s3_session import Replaced, S3Session
 from riffle_server.storage.files import File, FileInfo, MaybeMissing
 
 _BUCKET_AND_KEY = re.compile(r"\w+://(arn:[^/]*:accesspoint/[^/]+|[^/]*)/?(.*)", re.S)
@@ -26,12 +24,10 @@ class S3:
         self._unlistable: set[str] = set()  # folders
 
     def stat(self, path: str, *, listing: bool = True) -> FileInfo | None:
-        key = _split(path)[1]
+        key = _address(path)["Key"]
         if not key or key.endswith("/"):
             return None
-        try:
-            head = retrying(partial(self._head, path, listing), "read", path, listing=listing)
-        except Missing:
+        if not (head := retrying(partial(self._head, path, listing), "read", path, listing=listing)):
             return None
         with contextlib.suppress(MaybeMissing):
             if not head["ContentLength"] and self.is_folder(path):  # an empty object that marks a folder
@@ -43,11 +39,11 @@ class S3:
             page = next(self._pages(path, MaxKeys=1), None)
         except AccessDenied as denial:
             raise MaybeMissing(str(denial)) from None
-        return page is not None and (bool(page.get("Contents")) or not _split(path)[1])
+        return page is not None and (bool(page.get("Contents")) or not _address(path)["Key"])
 
     def walk(self, folder: str, depth: int | None, skip: Callable[[str], bool]) -> Iterator[FileInfo]:
         base = folder if folder.endswith("/") else folder + "/"
-        start = len(_split(base)[1])
+        start = len(_address(base)["Key"])
         objects: dict[str, Any] = {}
         folders: set[str] = set()
         for page in self._pages(base) if depth is None else self._pages(base, Delimiter="/"):
@@ -64,58 +60,51 @@ class S3:
                 yield _describe(base + name, entry["Size"], entry)
 
     def file(self, info: FileInfo) -> File:
-        return S3File(info, self)
+        return RemoteFile(info, self._read, self.stat)
 
-    def get_range(self, info: FileInfo, start: int, stop: int) -> pa.Buffer:
-        """One attempt."""
-        bucket, key = _split(info.path)
-        conditions = {"Range": f"bytes={start}-{stop - 1}", "IfMatch": f'"{info.version}"'}
-        data = self._session.get(partial(_verify, info, start, stop), Bucket=bucket, Key=key, **conditions)
-        if len(data) != stop - start:
-            raise Fault(Kind.PASSING, f"the answer had {len(data):,} of {stop - start:,} bytes")
-        return pa.py_buffer(data)
+    def _read(self, file: File, start: int, stop: int) -> bytes | None:
+        def attempt() -> bytes | None:
+            conditions = {"Range": f"bytes={start}-{stop - 1}", "IfMatch": f'"{file.info.version}"'}
+            data = self._session.get(partial(_verify, file.info, start, stop), **_address(file.info.path), **conditions)
+            if data is not None and len(data) != stop - start:
+                raise Fault(Kind.PASSING, f"the answer had {len(data):,} of {stop - start:,} bytes")
+            return data
+
+        with contextlib.suppress(Replaced):
+            return retrying(attempt, "read", file.path, counted=True)
+        return None
 
     def load(self, path: str) -> bytes | None:
-        bucket, key = _split(path)
-        attempt = partial(self._session.get, Bucket=bucket, Key=key)
-        try:
-            return retrying(attempt, "read", path, listing=not self._session.has_answered)
-        except Missing:
-            return None
+        attempt = partial(self._session.get, **_address(path))
+        return retrying(attempt, "read", path, listing=not self._session.has_answered)
 
     def save(self, path: str, data: bytes, *, durable: bool) -> None:
         """An object always appears whole, and is durable once the store has answered."""
-        if not self._change("put_object", path, Body=data):
-            raise FileNotFoundError(f"there is no bucket {_split(path)[0]}")
+        if self._change("put_object", path, Body=data) is None:
+            raise FileNotFoundError(f"there is no bucket {_address(path)['Bucket']}")
 
     def remove(self, path: str) -> None:
         self._change("delete_object", path)
 
     def touch(self, path: str) -> None:
-        source = dict(zip(("Bucket", "Key"), _split(path), strict=True))
         if self.stat(path):  # stores disagree on the error for copying what is not there
-            self._change("copy_object", path, CopySource=source, MetadataDirective="REPLACE")
+            self._change("copy_object", path, CopySource=_address(path), MetadataDirective="REPLACE")
 
-    def _change(self, operation: str, path: str, **parameters: Any) -> bool:
-        bucket, key = _split(path)
-        attempt = partial(self._session.call, operation, Bucket=bucket, Key=key, **parameters)
-        try:
-            retrying(attempt, "write", path, listing=not self._session.has_answered)
-        except Missing:
-            return False
-        return True
+    def _change(self, operation: str, path: str, **parameters: Any) -> Any:
+        attempt = partial(self._session.call, operation, **_address(path), **parameters)
+        return retrying(attempt, "write", path, listing=not self._session.has_answered)
 
     def _head(self, path: str, listing: bool) -> Any:
-        bucket, key = _split(path)
         try:
-            return self._session.call("head_object", Bucket=bucket, Key=key)
+            return self._session.call("head_object", **_address(path))
         except Fault as fault:
             if fault.kind not in (Kind.DENIED, Kind.LASTING):
                 raise
         # An answer to HEAD has no body, so only a GET can tell an expired key from a wrong one.
         try:
             with contextlib.suppress(Replaced):
-                self._session.get(Bucket=bucket, Key=key, Range="bytes=0-0")
+                if self._session.get(**_address(path), Range="bytes=0-0") is None:
+                    return None
         except Fault as fault:
             if listing and fault.code == "AccessDenied" and not self._may_list(path.rpartition("/")[0]):
                 raise MaybeMissing(
@@ -124,7 +113,7 @@ class S3:
                 ) from None
             raise
         self._session.renew(least_age=0)  # the GET may have found newer credentials than the HEAD had
-        return self._session.call("head_object", Bucket=bucket, Key=key)
+        return self._session.call("head_object", **_address(path))
 
     def _may_list(self, folder: str) -> bool:
         if folder not in self._unlistable:
@@ -135,38 +124,13 @@ class S3:
         return folder not in self._unlistable
 
     def _pages(self, folder: str, **parameters: Any) -> Iterator[Any]:
-        bucket, prefix = _split(folder if folder.endswith("/") else folder + "/")
-        while True:
-            attempt = partial(self._session.call, "list_objects_v2", Bucket=bucket, Prefix=prefix, **parameters)
-            try:
-                page = retrying(attempt, "list", folder, listing=True)
-            except Missing:
-                return
+        bucket, prefix = _address(folder if folder.endswith("/") else folder + "/").values()
+        request = partial(self._session.call, "list_objects_v2", Bucket=bucket, Prefix=prefix)
+        while page := retrying(partial(request, **parameters), "list", folder, listing=True):
             yield page
             if not page.get("IsTruncated"):
                 return
             parameters["ContinuationToken"] = page["NextContinuationToken"]
-
-
-class S3File(RangedFile):
-    def __init__(self, info: FileInfo, s3: S3) -> None:
-        super().__init__(info)
-        self._s3 = s3
-
-    @property
-    def is_local(self) -> bool:
-        return False
-
-    def check(self) -> None:
-        now = self._s3.stat(self.info.path, listing=False)
-        if now is None or (now.version, now.size) != (self.info.version, self.size):
-            raise self._changed(vanished=now is None)
-
-    def _fetch(self, start: int, stop: int) -> pa.Buffer:
-        with contextlib.suppress(Missing, Replaced):
-            return retrying(partial(self._s3.get_range, self.info, start, stop), "read", self.path, counted=True)
-        self.check()  # tells the two apart, which the answer of some stores does not
-        raise self._changed()
 
 
 def _verify(info: FileInfo, start: int, stop: int, headers: Mapping[str, str]) -> None:
@@ -178,10 +142,10 @@ def _verify(info: FileInfo, start: int, stop: int, headers: Mapping[str, str]) -
         raise Fault(Kind.PASSING, f"the answer held {sent or 'the whole file'}, not bytes {start}-{stop - 1}")
 
 
-def _split(url: str) -> tuple[str, str]:
+def _address(url: str) -> dict[str, Any]:
     match = _BUCKET_AND_KEY.match(url)
     assert match, "only S3 URLs come here"
-    return match[1], match[2]
+    return {"Bucket": match[1], "Key": match[2]}
 
 
 def _describe(path: str, size: int, entry: Mapping[str, Any]) -> FileInfo:

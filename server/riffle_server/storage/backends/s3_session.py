@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -23,6 +23,7 @@ from s3fs import S3FileSystem
 
 from riffle import RecipeError
 from riffle_server.storage.backends.retry import RESTORE, Fault, Kind, answered, kind_of_status
+from riffle_server.storage.files import T
 from riffle_server.storage.secrets import redact, remember
 
 _CONFIG = {
@@ -64,16 +65,12 @@ _IDLE_OPTIONS = {  # they tune caches and buffers of s3fs that are not in use he
 }
 
 
-class Missing(Exception):
-    """There is no such object or bucket."""
-
-
 class Replaced(Exception):
     """The object is not the version that was asked for."""
 
 
 class S3Session:
-    """Threads may share it. Each call is one attempt, and raises Fault, Missing or Replaced."""
+    """Threads may share it. A call is one attempt. It gives None if nothing is there, or raises Fault or Replaced."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         if unknown := sorted(map(str, options.keys() - _OPTIONS - _IDLE_OPTIONS)):
@@ -86,12 +83,12 @@ class S3Session:
         self.has_answered = False
 
     def call(self, operation: str, **parameters: Any) -> Any:
-        with self._faults():
-            return self._client(_connect_s3fs).call_s3(operation, **parameters)
+        return self._attempt(lambda: self._client(_connect_s3fs).call_s3(operation, **parameters))
 
-    def get(self, check: Callable[[Any], None] = lambda headers: None, **parameters: Any) -> bytes:
+    def get(self, check: Callable[[Any], None] = lambda headers: None, **parameters: Any) -> bytes | None:
         """An object, or a range of it. `check` sees the answer's headers before its body is read."""
-        with self._faults():
+
+        def request() -> bytes:
             client = self._client(_connect_botocore)
             known = client.meta.service_model.operation_model("GetObject").input_shape.members
             extra = {name: value for name, value in _extras(self._options).items() if name in known}
@@ -99,6 +96,8 @@ class S3Session:
             with contextlib.closing(answer["Body"]) as body:
                 check(answer["ResponseMetadata"]["HTTPHeaders"])
                 return bytes(body.read())
+
+        return self._attempt(request)
 
     def _client(self, connect: Callable[[Mapping[str, Any]], Any]) -> Any:
         with self._lock:
@@ -111,18 +110,20 @@ class S3Session:
                     self._connected = time.monotonic()
             return self._clients[connect]
 
-    @contextlib.contextmanager
-    def _faults(self) -> Iterator[None]:
+    def _attempt(self, request: Callable[[], T]) -> T | None:
         try:
-            yield
+            answer = request()
         except (Fault, Replaced, RecipeError):
             raise
         except Exception as error:
             refusal = error.__cause__  # s3fs turns the store's refusals into OSErrors, which tell less
-            raise self._fault(refusal if isinstance(refusal, exceptions.ClientError) else error) from None
+            if fault := self._fault(refusal if isinstance(refusal, exceptions.ClientError) else error):
+                raise fault from None
+            return None
         self.has_answered = True
+        return answer
 
-    def _fault(self, error: Exception) -> Exception:
+    def _fault(self, error: Exception) -> Exception | None:
         match error:
             case exceptions.ClientError():
                 return self._refusal(error.response)
@@ -143,11 +144,11 @@ class S3Session:
         self.renew()  # botocore lets through the errors of its parsers, urllib3 and credential refreshes
         return Fault(Kind.PASSING, f"{type(error).__name__}: {str(error)[:200]}")
 
-    def _refusal(self, answer: Mapping[str, Any]) -> Exception:
+    def _refusal(self, answer: Mapping[str, Any]) -> Exception | None:
         status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
         code = answer.get("Error", {}).get("Code") or ""
         if status == 404:
-            return Missing(code)
+            return None
         if status in (412, 416):
             return Replaced()
         message = answer.get("Error", {}).get("Message") or ""
