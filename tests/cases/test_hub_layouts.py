@@ -55,6 +55,7 @@ LAYOUTS = {
     "card_against_names": ("train.csv test.csv", default(data_files=splits(train="test.csv", test="train.csv")), {}),
     "one_pattern": ("a/x.csv a/test.csv a/_y.csv a/.z.csv a/deep/w.csv b.csv", default(data_files="a/*"), {}),
     "list_of_patterns": ("a/1.jsonl b/c/2.jsonl 3.jsonl", default(data_files=["a/*.jsonl", "b/**/*.jsonl"]), {}),
+    "names_of_metadata": ("a/city.json a/state.json a/config.json", default(data_files="a/*.json"), {}),
     "dev_and_validation": (
         "1.csv 2.csv 3.csv 4.csv",
         default(data_files=splits(dev="1.csv", validation="2.csv", auxiliary_train=["3.csv", "4.csv"])),

@@ -53,8 +53,12 @@ def is_hidden(name: str) -> bool:
     return name.startswith((".", "_", "~$"))
 
 
+def is_clutter(name: str) -> bool:
+    return bool(_CLUTTER.fullmatch(last_part(name)))
+
+
 def is_never_data(name: str) -> bool:
-    return bool(_CLUTTER.fullmatch(last_part(name))) or _is_expected(name)
+    return is_clutter(name) or _is_expected(name)
 
 
 class Folder:
@@ -77,7 +81,7 @@ class Folder:
         indexes = FolderIndexes(recognizer.finder, self._root, around, candidates)
         self.has_index = indexes.any_found
         listed = {shard.relative for shard in indexes.shards}
-        names = [name for name in self._files if name not in listed and not _CLUTTER.fullmatch(last_part(name))]
+        names = [name for name in self._files if name not in listed and not is_clutter(name)]
         names = [name for name in names if _raw_copy(name) == name or _raw_copy(name) not in self._files]
         if self.has_index:
             unlisted = [name for name in names if indexes.covers(name) and not _is_expected(name)]

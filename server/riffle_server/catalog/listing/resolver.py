@@ -15,7 +15,7 @@ from typing import Any
 from riffle import AccessDenied, RecipeError
 from riffle_server.catalog.listing.contents import Contents
 from riffle_server.catalog.listing.finder import Finder, Found, quoted, relative_to, some
-from riffle_server.catalog.listing.folders import Folder, is_hidden, is_never_data
+from riffle_server.catalog.listing.folders import Folder, is_clutter, is_hidden, is_never_data
 from riffle_server.catalog.listing.layouts import tables
 from riffle_server.catalog.listing.layouts.cards import CARD, Card, Config, files_by_split
 from riffle_server.catalog.listing.layouts.delta import delta_shards
@@ -219,6 +219,13 @@ class Resolver:
             if self._split in (None, split) or len(config.patterns) == 1:
                 contents = Contents(root, files, self._recognizer.stated)
                 _, shards = self._choose(contents, contents.others.values(), root, self._split or split)
+                # The card has named them, so a name such as state.json is no reason to pass one over.
+                chosen, formats = {shard.relative for shard in shards}, {shard.format for shard in shards}
+                shards += [
+                    replace(self._recognizer.outright(file), root=root, relative=name)
+                    for name, file in contents.others.items()
+                    if name not in chosen and format_by_name(name) in formats and not is_clutter(name)
+                ]
                 self._keep([replace(shard, split=self._split or split) for shard in shards])
         if self._source.config is None and len(card.names) == 1 and self._shards:
             named = {file.path for files in by_split.values() for file in files}

@@ -17,11 +17,13 @@ from riffle_server.catalog.listing.layouts.metadata_files import METADATA_NAME
 from riffle_server.catalog.listing.patterns import Glob, has_wildcard
 from riffle_server.recipe.document import MAX_BYTES, decode_text, load_text
 from riffle_server.recipe.node import Node, suggestion
-from riffle_server.recipe.paths import is_url, shown
+from riffle_server.recipe.paths import is_url, last_part, shown
 from riffle_server.recipe.splits import canonical_split
 from riffle_server.storage.files import FileInfo
 
 CARD = "README.md"
+# What no pattern of a card matches, as on the hub.
+_NEVER_MATCHED = (CARD, "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n.*?(?=^(---|\.\.\.)[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
 _DECLARES_CONFIGS = re.compile(r"""(^|[{,])\s*["']?configs["']?\s*:""", re.MULTILINE)
@@ -179,6 +181,7 @@ def _matching_files(finder: Finder, folder: str, pattern: Node) -> list[FileInfo
         depth=None if "**" in glob.parts else len(glob.parts),
         skip=lambda name: name.startswith((".", "__")) and not glob.spells_out(name),
     )
+    files = [file for file in files if last_part(file.path) not in _NEVER_MATCHED]
     return [file for file in files if glob.names_used(name := relative_to(root, file.path)) == name.count("/") + 1]
 
 
