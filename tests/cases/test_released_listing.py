@@ -4,6 +4,7 @@ import pyarrow as pa
 import pytest
 
 import riffle
+from riffle._wire.checkpoint import decode
 from tests.cases.streams import rows, write, write_jsonl
 
 deltalake = pytest.importorskip("deltalake")
@@ -34,6 +35,16 @@ def test_a_released_checkpoint_resumes_with_its_rows_and_warns(tmp_path, release
     anew = rows(recipe)
     assert sorted(row["id"] for row in anew) == [1, 3, 10, 11, 12, 30, 31, 32, 50, 51, 52, 60, 61, 62]
     assert {row["k"] for row in anew} == {None, "01", "1"}
+
+
+@pytest.mark.parametrize("keys", [{"path": "table"}, {"path": "pictures"}, {"path": "card", "config": "x"}])
+def test_checkpoints_of_what_release_1_cannot_list_name_order_version_2(tmp_path, keys):
+    deltalake.write_deltalake(tmp_path / "table", pa.table({"id": [1]}))
+    write(tmp_path / "pictures/1.png", "1")
+    write(tmp_path / "card/README.md", "---\nconfigs: [{config_name: x, data_files: a.jsonl}]\n---\n")
+    write_jsonl(tmp_path / "card/a.jsonl", [{"id": 1}])
+    with riffle.Stream({"sources": [keys | {"path": str(tmp_path / keys["path"])}]}, 1) as stream:
+        assert decode(stream.checkpoint()).order_version == 2
 
 
 def test_a_stream_stays_on_its_version_of_a_delta_table(tmp_path):
