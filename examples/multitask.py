@@ -49,6 +49,7 @@ def recipe(data: Path) -> dict:
             {
                 "name": "blimp",  # it has no splits at all, so a tenth of its rows is held out
                 "splits": {"train": 90, "test": 10},
+                "split_by": "content",
                 "sources": [{"name": file.stem, "path": file} for file in sorted(data.glob("blimp/*.jsonl"))],
                 **as_text("correct: {sentence_bad}", "{sentence_good}"),
             },

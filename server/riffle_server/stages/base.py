@@ -16,7 +16,9 @@ from riffle import RecipeError
 from riffle_server.recipe.node import Node, suggestion
 from riffle_server.recipe.settings import Level, Parser, Scope
 from riffle_server.recipe.values import Recipe, Source
+from riffle_server.stages.fields import NestedField, find_field
 from riffle_server.stages.rows import Mask, Rows, ShardInfo
+from riffle_server.stages.survey import Survey
 
 Options = TypeVar("Options")
 
@@ -36,6 +38,7 @@ class Context(NamedTuple):
     shards: Sequence[ShardInfo]
     loaded: Mapping[str, Loaded]  # by the key of each stage that reads files of its own
     split: str | None  # the share of `splits` that is asked for, if the files hold several
+    survey: Survey
 
 
 class Stage(ABC, Generic[Options]):
@@ -88,6 +91,7 @@ class BlockStage(Stage[Options]):
         self.schema, self.tokenized = context.schema, context.tokenized  # of the rows that leave the stage
         self.made_from: dict[str, tuple[str, ...]] = {}  # for each column that it makes, those that it reads
         self.renamed: dict[str, str] = {}  # old names by new
+        self.nested: dict[str, NestedField] = {}  # by the dotted names that `find_column` has found
         self.notes: list[str] = []  # warnings for the user
 
     @staticmethod
@@ -116,10 +120,13 @@ class BlockStage(Stage[Options]):
         self.made_from[field.name] = tuple(made_from)
 
     def find_column(self, name: str, context: Context) -> pa.Field:
-        """A column that the recipe names."""
+        """A column that the recipe names, or a field within one. `rows.columns` will have it under that name."""
         if context.schema.get_field_index(name) >= 0:
             return context.schema.field(name)
-        known = context.schema.names
+        if nested := find_field(name, context.schema, context.survey):
+            self.nested[name] = nested
+            return pa.field(name, nested.type)
+        known = [each.name for field in context.schema for each in field.flatten()]
         raise self.error(
             f"{self.key} names column {name!r}, which it lacks. {suggestion(name, known)}"
             f"It has: {', '.join(known[:40])}."

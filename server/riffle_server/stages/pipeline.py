@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ class _Work(NamedTuple):
     """What one stage has to do."""
 
     stage: BlockStage[Any]
+    nested: list[str]  # the fields within columns that it reads
     made: list[str]
     outputs: dict[str, str]  # the columns that later stages get: their names here, by their names there
 
@@ -36,15 +37,14 @@ class Pipeline:
         self._plans: dict[tuple[str, ...], tuple[pa.Schema, list[_Work]]] = {}
 
     @classmethod
-    def build(cls, source: Source, context: Context) -> Pipeline:
-        """`context` is that of the first stage."""
-        pipeline = cls(context.schema, ())
+    def build(cls, source: Source, stored: pa.Schema, context_after: Callable[[Pipeline], Context]) -> Pipeline:
+        pipeline = cls(stored, ())
         for kind in STAGES:
-            options, context = kind.of(source), context._replace(schema=pipeline.schema, tokenized=pipeline.tokenized)
+            options, context = kind.of(source), context_after(pipeline)
             if options is not None and issubclass(kind, BlockStage) and kind.applies(options, source, context):
                 stage = kind(options, source, context)
                 stage.prepare(context)
-                pipeline = cls(pipeline.stored, (*pipeline.stages, stage))
+                pipeline = cls(stored, (*pipeline.stages, stage))
         return pipeline
 
     @cached_property
@@ -57,7 +57,8 @@ class Pipeline:
 
     def run(self, rows: Rows, columns: tuple[str, ...]) -> Rows:
         """The rows that all stages keep, with `columns` unless there are none."""
-        for stage, made, outputs in self._plan(columns)[1]:
+        for stage, nested, made, outputs in self._plan(columns)[1]:
+            rows = rows._replace(columns={**rows.columns, **{name: stage.nested[name].read(rows) for name in nested}})
             if isinstance(stage, Filter):
                 rows = rows.filter(stage.keep(rows))
             if not len(rows.numbers):
@@ -75,17 +76,18 @@ class Pipeline:
         """The stored column that `column` is, if no stage makes it."""
         for stage in reversed(self.stages):
             column = stage.renamed.get(column, column)
-            if column in stage.made_from:
+            if column in stage.made_from or column in stage.nested:
                 return None
         return column
 
     def digest(self, columns: tuple[str, ...]) -> object:
         """All that decides what `run` gives, but for what belongs to one shard."""
         inputs, plan = self._plan(columns)
-        working = [(stage, made) for stage, made, _ in plan if made or isinstance(stage, Filter)]
+        working = [(stage, made) for stage, _, made, _ in plan if made or isinstance(stage, Filter)]
         options = [(each.key, made, each.digest(made), each.loaded and each.loaded.digest) for each, made in working]
         renamed = [(new, old) for work in plan for new, old in work.outputs.items() if new != old]
-        return columns, options, renamed, [(field.name, str(field.type)) for field in inputs]
+        nested = [work.stage.nested[name] for work in plan for name in work.nested]
+        return columns, options, renamed, nested, [(field.name, str(field.type)) for field in inputs]
 
     def _plan(self, columns: tuple[str, ...]) -> tuple[pa.Schema, list[_Work]]:
         """Works back from the last stage: what one stage reads, the one before it must give."""
@@ -93,9 +95,11 @@ class Pipeline:
             plan, wanted = [], set(columns)
             for stage in reversed(self.stages):
                 outputs = {name: stage.renamed.get(name, name) for name in sorted(wanted)}
-                plan.append(_Work(stage, sorted(stage.made_from.keys() & outputs.values()), outputs))
-                wanted = {read for name in outputs.values() for read in stage.made_from.get(name, (name,))}
-                wanted.update(stage.reads if isinstance(stage, Filter) else ())
+                reads = {read for name in outputs.values() for read in stage.made_from.get(name, (name,))}
+                reads.update(stage.reads if isinstance(stage, Filter) else ())
+                nested, made = sorted(reads & stage.nested.keys()), sorted(stage.made_from.keys() & outputs.values())
+                plan.append(_Work(stage, nested, made, outputs))
+                wanted = {stage.nested[name].column if name in nested else name for name in reads}
             self._plans[columns] = pa.schema(field for field in self.stored if field.name in wanted), plan[::-1]
         return self._plans[columns]
 

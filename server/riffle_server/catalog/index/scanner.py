@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from riffle_server.catalog.index.pieces import PieceReader, stored_schema
 from riffle_server.catalog.index.sequences import count_sequences
 from riffle_server.catalog.index.shards import ScannedShard, ScanTask
 from riffle_server.catalog.index.snapshot import BlockReader, Snapshot
+from riffle_server.catalog.index.survey import ShardSurvey
 from riffle_server.catalog.listing.listing import ListedShard
 from riffle_server.catalog.runners.tasks import Progress, Runner, ThreadRunner
 from riffle_server.formats.base import TokenFormat
@@ -50,14 +52,23 @@ class Scanner:
         scanned = self._runner.run(scans, self.cache, f"scanning {source.name}", progress)
         _check_has_rows(source, scanned)
         (stored, conflicts), infos = stored_schema(scanned), _shard_infos(scanned)
-        pipeline = Pipeline.build(source, Context(stored, (), infos, selection.loaded, selection.dealt))
+        run = partial(self._runner.run, cache=self.cache, activity=f"surveying {source.name}", progress=progress)
+
+        def shards_of(pieces: PieceReader, tokens: str | None = None) -> list[ShardParts]:
+            return [ShardParts(pieces, *each, tokens, recipe.skip_damaged) for each in zip(scanned, infos, strict=True)]
+
+        def context_after(earlier: Pipeline) -> Context:
+            survey = ShardSurvey(PieceReader(source, earlier), shards_of, run)
+            return Context(earlier.schema, earlier.tokenized, infos, selection.loaded, selection.dealt, survey)
+
+        pipeline = Pipeline.build(source, stored, context_after)
         for name in pipeline.inputs(tuple(pipeline.schema.names)).names:
             if name in conflicts:
                 advice = side_by_side_advice(scanned)
                 raise DataError(f"{conflicts[name]} {advice}") if advice else conflicts[name]
         pieces = PieceReader(source, pipeline)
         tokens = _counted_column(recipe, pieces, scanned)
-        shards = [ShardParts(pieces, *each, tokens, recipe.skip_damaged) for each in zip(scanned, infos, strict=True)]
+        shards = shards_of(pieces, tokens)
         if tokens and (pack or pipeline.tokenized):
             _check_has_column(shards, tokens)
         measures = self._measure(shards, progress)

@@ -119,7 +119,7 @@ class ScanTask:
         files += [shard.companions[role] for role in sorted(shard.companions)]
         digest = hashlib.sha256(scan.digest)
         for file in files:
-            _sample(file, digest)
+            sample_file(file, digest)
         thorough = all(file.size <= DIGEST_WHOLE_BYTES for file in files)
         scan = replace(scan, schema=_read_schema(scan.schema.remove_metadata().serialize().to_pybytes()))
         return ScannedShard(
@@ -170,7 +170,7 @@ def checked_again(shard: ScannedShard, options: Mapping[str, Any]) -> ListedShar
     return listed
 
 
-def _sample(file: File, digest: Any) -> None:
+def sample_file(file: File, digest: Any) -> None:
     digest.update(file.size.to_bytes(8, "little"))
     if file.size > DIGEST_WHOLE_BYTES:
         for start in (0, file.size // 2, file.size - DIGEST_SAMPLE_BYTES):
@@ -189,7 +189,7 @@ def _samples(listed: ListedShard) -> str:
     digest = hashlib.sha256()
     for info in _files(listed):
         if info.inode:
-            _sample(Storage().file(info), digest)
+            sample_file(Storage().file(info), digest)
     return digest.hexdigest()[:32]
 
 
