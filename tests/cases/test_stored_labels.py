@@ -43,7 +43,7 @@ def test_the_classes_of_a_text_are_not_taken_for_labels_of_tokens(read):
     assert (list(sample["labels"]), warnings) == ([0, 1], "")
 
 
-@pytest.mark.parametrize("name", ["completion_mask", "assistant_masks"])
+@pytest.mark.parametrize("name", ["attention_mask", "completion_mask", "assistant_masks"])
 def test_a_mask_that_the_loss_ignores_warns_with_a_fix_that_applies_it(read, name):
     row = ROW | {name: [1, 1, 0]}
     assert f"`columns: [input_ids, {{loss_mask: {name}}}]`" in read(row, pack=PACK)[1]

@@ -49,6 +49,7 @@ class Measure:
     high: int = 0
     unequal: set[str] = field(default_factory=set)  # columns of lists that are not always as long as the tokens
     stored_bytes: int = 0  # of tokenized parts in the cache
+    is_padded: bool = False  # a stored `attention_mask` holds a 0
     damage: str = ""  # why `on_error: skip` leaves the shard out
 
 
@@ -84,6 +85,7 @@ class ShardParts:
             max((each.high for each in pieces), default=0),
             set().union(*(each.unequal for each in pieces)),
             sum(each.stored_bytes for each in pieces),
+            any(each.is_padded for each in pieces),
         )
         cache.put("parts", self.key, _encode_measure(measure))
         return measure
@@ -188,6 +190,8 @@ class ShardParts:
             differs = (list_lengths(column) != lengths) & column.is_valid().to_numpy(zero_copy_only=False)
             if differs.any() or column.flatten().null_count:
                 measure.unequal.add(name)
+            elif name == "attention_mask":
+                measure.is_padded |= not column.flatten().to_numpy(zero_copy_only=False).all()
         return int(lengths.sum())
 
     def _bad_token(self, what: str) -> DataError:
@@ -254,12 +258,12 @@ def _table(parts: list[Part]) -> Ints:
 
 
 def _encode_measure(measure: Measure) -> bytes:
-    header = [measure.low, measure.high, sorted(measure.unequal), measure.stored_bytes]
+    header = [measure.low, measure.high, sorted(measure.unequal), measure.stored_bytes, measure.is_padded]
     return records.encode(header, measure.parts.astype("<i8").tobytes())
 
 
 def _decode_measure(record: bytes | None) -> Measure | None:
     if record is None:
         return None
-    (low, high, unequal, stored_bytes), [parts] = records.decode(record)
-    return Measure(np.frombuffer(parts, "<i8").reshape(-1, len(Part._fields)), low, high, set(unequal), stored_bytes)
+    (low, high, unequal, *others), [parts] = records.decode(record)
+    return Measure(np.frombuffer(parts, "<i8").reshape(-1, len(Part._fields)), low, high, set(unequal), *others)

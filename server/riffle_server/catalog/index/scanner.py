@@ -80,7 +80,9 @@ class Scanner:
         numbers = np.flatnonzero(samples)
         bounds = min(each.low for each in measures), max(each.high for each in measures)
         unequal = {name: reader.path(at) for at, each in reversed([*enumerate(measures)]) for name in each.unequal}
-        companions = pipeline.packing.companions(unequal) if pipeline.packing else ()
+        companions = (
+            pipeline.packing.companions(unequal, any(each.is_padded for each in measures)) if pipeline.packing else ()
+        )
         stored_bytes = sum(each.stored_bytes for each in measures)
         causes = (shard.damage or measure.damage for shard, measure in zip(scanned, measures, strict=True))
         damage = tuple(filter(None, causes))
