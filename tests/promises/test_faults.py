@@ -88,10 +88,14 @@ _start = Connection.start
 Connection.start = lambda self, skip, once=False: _start(self, skip + (self._losses is not None), once)
 """
 FILLS_UP_A_SHORT_BODY = """
-def _receive(response, size):
-    data = bytearray(size)
-    response.readinto(data)
-    return pa.py_buffer(data)
+from botocore.response import StreamingBody
+def _read(self, amt=None):
+    data = b""
+    with contextlib.suppress(Exception):
+        while part := self._raw_stream.read(4096):
+            data += part
+    return data.ljust(int(self._content_length), bytes(1))
+StreamingBody.read = _read
 """
 ANSWERS_BEFORE_IT_WRITES = """
 async def _add(self, *arguments, _add=Commits.add):
@@ -113,7 +117,7 @@ Commits.add, _writes = _add, []
             "Exact resume is broken",
         ),
         (
-            "server/riffle_server/storage/backends/s3_route.py",
+            "server/riffle_server/storage/backends/s3_session.py",
             FILLS_UP_A_SHORT_BODY,
             "s3_short_body",
             "One order is broken",
