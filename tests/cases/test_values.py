@@ -121,3 +121,10 @@ def test_shards_that_number_their_classes_differently_are_named(tmp_path, caplog
     assert "classes" not in caplog.text
     rows(recipe_of(tmp_path))
     assert re.search(r"column `label` are \[0: neg, 1: pos\] in a\.\w+, but \[0: pos, 1: neg\] in c\.", caplog.text)
+
+
+def test_a_column_may_be_called_on_or_no(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(2))
+    write(tmp_path / "mix.yaml", "sources: [{path: a.npy, format: {column: on}}]")
+    assert in_order(tmp_path / "mix.yaml") == [{"on": 0}, {"on": 1}]
+    assert in_order(recipe_of(tmp_path / "a.npy", {"format": {"column": "no"}})) == [{"no": 0}, {"no": 1}]

@@ -1,7 +1,8 @@
 """Loads YAML, JSON or Python values into a tree that remembers lines and spellings.
 
 The tree is built from the parser's events, so no tag ever constructs an object, and limits hold before anything
-expands. No message here quotes the text, since any line may hold a secret.
+expands. PyYAML's own composer would also refuse an anchor that is defined again, which YAML allows. No message here
+quotes the text, since any line may hold a secret.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import yaml
@@ -47,6 +48,7 @@ class Item:
     line: int = 0  # 0 where there is no file
     size: int = 1
     depth: int = 0
+    is_quoted: bool = False
 
 
 def decode_text(raw: bytes) -> str:
@@ -88,7 +90,8 @@ def load_values(data: Any, name: str) -> Item:
             value = int(value)
             if value.bit_length() > 256:
                 raise RecipeError(f"{name}: it holds a number of {value.bit_length()} bits. Use a smaller one.")
-        return Item(value, str(value).lower() if isinstance(value, bool) else str(value))
+        text = str(value).lower() if isinstance(value, bool) else str(value)
+        return Item(value, text, is_quoted=isinstance(value, str))
 
     return convert(data, 0)
 
@@ -117,6 +120,8 @@ def _syntax_error(error: yaml.YAMLError, text: str, file_name: str) -> RecipeErr
         fix = "Write paths with /, or put text that holds backslashes in single quotes."
     elif written.startswith("```"):
         fix = "Remove the lines of ``` that were copied with it."
+    elif any(each.lstrip().startswith(("//", "/*")) for each in text.split("\n")[:line]):
+        fix = "Start a comment with #, not with // or /*."
     elif odd_spaces := _odd_spaces(text, 1, line):
         fix = odd_spaces[-1]  # the parser may stumble some lines later
     else:
@@ -208,7 +213,7 @@ class _Composer:
             if key.text in own:
                 first = own[key.text].line
                 raise self._error(key.line, f"{quoted_key(key.text)} was already given on line {first}. Keep one.")
-            own[key.text] = Item(item.value, item.text, key.line, item.size, item.depth)
+            own[key.text] = replace(item, line=key.line)
         if (merge := own.pop("<<", None)) is None:
             return own
         merged: dict[str, Item] = {}
@@ -233,4 +238,4 @@ def _scalar(text: str, event: Any, line: int) -> Item:
             value = int(text)
         elif _DECIMAL.fullmatch(text):
             value = float(text)
-    return Item(value, text, line, 1 + len(text) // 64)
+    return Item(value, text, line, 1 + len(text) // 64, is_quoted=bool(event.style))

@@ -12,6 +12,8 @@ from riffle_server.recipe.node import Fields, Node, parse_number
 from riffle_server.recipe.sizes import parse_size
 from riffle_server.recipe.values import FormatChoice, Shuffle
 
+_FLAG_OPTIONS = "header decode parse_numbers"  # 1.0 took "no" for false here
+_NAMING_OPTIONS = "arrays as_json column column_names datasets field files groups ignore nulls"
 _CREDENTIALS = ("key", "secret", "token", "username", "password")
 
 
@@ -79,13 +81,22 @@ def _shuffle(node: Node, scope: Scope) -> Shuffle:
     return Shuffle(window=size)
 
 
+def _option(key: str, node: Node) -> Any:
+    """A format's option. A word such as `no` is a flag, unless it is in quotes or the option holds names."""
+    holds_names = key in _NAMING_OPTIONS.split()
+    if holds_names and node.is_mapping:
+        return {name: _option(key, Node(item, node.file_name)) for name, item in node.value.items()}
+    is_text = holds_names or (node.item.is_quoted and key not in _FLAG_OPTIONS.split())
+    return node.value if is_text and isinstance(node.value, str) else node.plain()
+
+
 def _format(node: Node, scope: Scope) -> FormatChoice:
     what = "a format such as jsonl, or one with options such as {name: tokens, dtype: uint16}"
     if not node.is_mapping:
         return FormatChoice(node.text(what).strip().lower())
     entries = node.entries(what)
     name = entries.pop("name").text("a format such as jsonl").strip().lower() if "name" in entries else None
-    options = {key: entry.plain() for key, entry in entries.items()}
+    options = {key: _option(key, entry) for key, entry in entries.items()}
     for key, value in options.items():
         try:
             json.dumps(value, allow_nan=False)

@@ -125,3 +125,15 @@ def test_curly_quotes_are_not_taken_for_part_of_a_value():
 def test_a_fence_copied_with_a_recipe_is_named():
     with pytest.raises(RecipeError, match=r"line 1: .*Remove the lines of ```"):
         parse("```yaml\nsources: [a]\n```\n")
+
+
+def test_an_anchor_may_be_defined_again():
+    sources = parse("sources:\n- {name: a, path: &p x}\n- {name: b, path: &p y}\n- {name: c, path: *p}").sources
+    assert sources[2].paths == sources[1].paths != sources[0].paths
+
+
+def test_a_comment_as_in_javascript_is_named_with_a_form_that_works():
+    text = '{\n  // the data\n  "sources": ["a"]\n}'
+    with pytest.raises(RecipeError, match="Start a comment with #"):
+        parse(text)
+    assert parse(text.replace("//", "#")) == parse("sources: [a]")

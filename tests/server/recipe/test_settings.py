@@ -70,3 +70,15 @@ def test_storage_options_keep_their_types():
 def test_names_in_a_formats_options_are_not_taken_for_flags():
     chosen = source("format: {name: csv, header: yes, column_names: [no, 'on', 'true']}").format
     assert chosen.options == {"header": True, "column_names": ["no", "on", "true"]}
+
+
+@pytest.mark.parametrize(
+    ("written", "options"),
+    [
+        ("column: on, nulls: No, files: {a: off}", {"column": "on", "nulls": "No", "files": {"a": "off"}}),
+        ("header: no, decode: 'off', parse_numbers: 'true'", {"header": False, "decode": False, "parse_numbers": True}),
+        ("of_a_plug_in: on, quoted: 'on', word: 'true'", {"of_a_plug_in": True, "quoted": "on", "word": "true"}),
+    ],
+)
+def test_a_word_is_a_flag_only_where_a_format_may_want_one(written, options):
+    assert source(f"format: {{{written}}}").format.options == options

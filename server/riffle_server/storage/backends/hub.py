@@ -17,7 +17,8 @@ from riffle_server.storage.files import File, FileInfo
 
 try:
     from huggingface_hub import HfApi, HfFileSystem, get_session, hf_hub_url
-    from huggingface_hub.utils import GatedRepoError, build_hf_headers, hf_raise_for_status
+    from huggingface_hub.errors import GatedRepoError
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined, unused-ignore]
 except ImportError:
     raise RecipeError("hf:// paths need huggingface_hub. Install it: pip install huggingface_hub") from None
 
