@@ -99,8 +99,21 @@ CASES = {
         },
         {},
     ),
+    # These need options or compressions that came after the first release.
+    "json_field": lambda: ({"a.json": json.dumps({"version": 1, "data": ROWS, "n": 2}).encode()}, {"field": "data"}),
+    "jsonl_as_json": lambda: ({"a.jsonl": json_lines().encode()}, {"as_json": ["text"]}),
+    "csv_escape": lambda: ({"a.csv": table().replace('""', '\\"').encode()}, {"escape": "backslash"}),
+    "tar_by_key": lambda: ({f"{n}.tar": tar(tarfile.GNU_FORMAT, f"{n}/", 300) for n in range(2)}, {"group": "key"}),
+    "tar_by_name": lambda: ({f"{n}.tar": tar(tarfile.GNU_FORMAT, f"a/{n}_", 300) for n in range(2)}, {"group": "name"}),
+    "jsonl_xz_bzip2": lambda: (
+        {
+            "a.jsonl.xz": lzma.compress(json_lines(ROWS[:90]).encode()),
+            "b.jsonl.bz2": bz2.compress(json_lines(ROWS[90:150]).encode()),
+        },
+        {},
+    ),
 }
-WITHOUT_CHECKPOINT = ("tar_compressors",)
+WITHOUT_CHECKPOINT = ("tar_compressors", "jsonl_xz_bzip2")
 
 
 def write_case(folder, name):

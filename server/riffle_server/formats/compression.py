@@ -18,6 +18,7 @@ import pyarrow as pa
 import zstandard
 
 from riffle import DataError
+from riffle_server.formats.base import Ambiguous
 from riffle_server.formats.limits import MAX_EXPANSION, MAX_ROW_BYTES
 from riffle_server.storage.files import File
 
@@ -119,7 +120,7 @@ class Content:
                 yield chunk
         except (ValueError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
             if "too much memory" in str(error):
-                raise DataError(
+                raise (Ambiguous if self._max_window < MAX_WINDOW else DataError)(
                     f"{path} needs a zstd window of more than {self._max_window:,} bytes of memory. Raise the format's "
                     "option `max_window`, which can be at most 2GiB, or compress the file with a smaller `--long`."
                 ) from None

@@ -34,13 +34,18 @@ def require_worker() -> None:
         raise _MoveToWorker
 
 
+def row_bytes_in_memory() -> int:
+    """The longest row of text to gather: half of --memory, as for a batch, and at least 64 MiB."""
+    return max(2 * POOL.budget, 64 << 20)
+
+
 def scan_shard(choice: FormatChoice, shard: Shard, for_packing: bool) -> Scan:
     if choice.name in BUILT_IN:
         try:
-            return _try_here(lambda: _scan(choice, shard, for_packing))
+            return _try_here(lambda: _scan(choice, shard, for_packing, POOL.budget))
         except _MoveToWorker:
             pass
-    return POOL.run(_scan, (choice, shard, for_packing), shard=shard.file.path)
+    return POOL.run(_scan, (choice, shard, for_packing, POOL.budget), shard=shard.file.path)
 
 
 def read_piece(
@@ -57,7 +62,7 @@ def read_piece(
             return
         except _MoveToWorker:
             pass
-    for data in POOL.stream(_read, (choice, shard, scan, piece, columns, given), shard=shard.file.path):
+    for data in POOL.stream(_read, (choice, shard, scan, piece, columns, given, POOL.budget), shard=shard.file.path):
         yield from pa.ipc.open_stream(data)
 
 
@@ -69,15 +74,17 @@ def _try_here(work: Callable[[], T]) -> T:
         _may_move.reset(token)
 
 
-def _scan(choice: FormatChoice, shard: Shard, for_packing: bool) -> Scan:
+def _scan(choice: FormatChoice, shard: Shard, for_packing: bool, budget: int) -> Scan:
+    POOL.budget = budget  # a worker learns the server's
     reader = find_format(choice)
     return reader.scan_for_packing(shard) if for_packing and isinstance(reader, TokenFormat) else reader.scan(shard)
 
 
 def _read(
-    choice: FormatChoice, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str], skip: int
+    choice: FormatChoice, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str], skip: int, budget: int
 ) -> Iterator[pa.Buffer]:
     """In Arrow's stream format, since the pickle of a slice would hold all that it was cut from."""
+    POOL.budget = budget
     for batch in find_format(choice).read(shard, scan, piece, columns):
         if skip < len(batch):
             with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema) as writer:

@@ -12,6 +12,7 @@ from riffle import DataError
 from riffle_server.formats.base import Format, Piece, Scan, Shard
 from riffle_server.formats.columnar import join_groups
 from riffle_server.formats.limits import MAX_ROW_BYTES
+from riffle_server.formats.pointers import MAX_POINTER_BYTES, refuse_pointer
 from riffle_server.order.constants import DIGEST_SAMPLE_BYTES
 from riffle_server.storage.file_list import FileList
 from riffle_server.storage.files import File, FileChanged
@@ -69,6 +70,9 @@ def _plain_values(column: pa.ChunkedArray) -> object:
 
 def _read(file: File, size: int | None = None) -> pa.Buffer:
     try:
-        return file.read(0, file.size if size is None else size)
+        content = file.read(0, file.size if size is None else size)
     except FileChanged as error:  # the catalog would look for the whole shard at its path, where there is no file
         raise DataError(str(error)) from None
+    if file.size <= MAX_POINTER_BYTES:
+        refuse_pointer(file.path, content.to_pybytes())
+    return content

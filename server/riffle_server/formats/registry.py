@@ -16,10 +16,12 @@ from riffle_server.recipe.values import FormatChoice
 from riffle_server.storage.files import File
 
 PLUGIN_GROUP = "riffle.formats"
+_MDS_ENDINGS = ("", ".gz", ".gzip", ".zst", ".zstd", ".bz2", ".br", ".snappy")
 
 
 def _or_compressed(*suffixes: str) -> tuple[str, ...]:
-    return tuple(suffix + compression for suffix in suffixes for compression in ("", ".gz", ".gzip", ".zst", ".zstd"))
+    endings = ("", ".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+    return tuple(suffix + ending for suffix in suffixes for ending in endings)
 
 
 BUILT_IN: Mapping[str, tuple[str, tuple[str, ...]]] = {
@@ -36,8 +38,8 @@ BUILT_IN: Mapping[str, tuple[str, tuple[str, ...]]] = {
     "npy": ("arrays.npy:Npy", (".npy",)),
     "npz": ("arrays.npy:Npz", (".npz",)),
     "arrow": ("tables.arrow:Arrow", (".arrow", ".feather", ".ipc", ".arrows")),
-    "webdataset": ("archives.webdataset:WebDataset", (*_or_compressed(".tar"), ".tgz", ".tar.bz2", ".tar.xz")),
-    "mds": ("archives.mds:Mds", (*_or_compressed(".mds"), ".mds.bz2", ".mds.br", ".mds.snappy")),
+    "webdataset": ("archives.webdataset:WebDataset", (*_or_compressed(".tar"), ".tgz")),
+    "mds": ("archives.mds:Mds", tuple(f".mds{ending}" for ending in _MDS_ENDINGS)),
     "delta": ("tables.delta:Delta", ()),
     "files": ("loose:Files", ()),
 }

@@ -1,4 +1,6 @@
+import bz2
 import gzip
+import lzma
 import random
 
 import pytest
@@ -11,7 +13,9 @@ from riffle_server.formats.text.jsonl import JsonLines
 from tests.support.text_shards import json_lines, read_rows, shard_at
 
 DATA = random.Random(0).randbytes(30_000).hex().encode()
-compressors = pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress], ids=["gzip", "zstd"])
+compressors = pytest.mark.parametrize(
+    "compress", [gzip.compress, zstandard.compress, bz2.compress, lzma.compress], ids=["gzip", "zstd", "bz2", "xz"]
+)
 
 
 def whole(file):
@@ -42,9 +46,27 @@ def test_a_skippable_zstd_frame_may_come_first(tmp_path):
 def test_a_file_cut_anywhere_inside_a_part_is_an_error(tmp_path, compress):
     first = compress(DATA)
     both = first + compress(DATA)
-    for size in (4, len(first) * 6 // 10, len(first) - 1, len(first) + 1, len(first) + 5, len(both) - 1):
+    for size in (
+        4 if compress in (gzip.compress, zstandard.compress) else 10,
+        len(first) * 6 // 10,
+        len(first) - 1,
+        len(first) + 1,
+        len(first) + 5,
+        len(both) - 1,
+    ):
         with pytest.raises(DataError, match=r"cut\.bin is a damaged"):
             whole(shard_at(tmp_path / "cut.bin", both[:size]).file)
+
+
+@compressors
+def test_a_damaged_later_part_is_not_taken_for_the_end(tmp_path, compress):
+    with pytest.raises(DataError, match="damaged"):
+        whole(shard_at(tmp_path / "any", compress(DATA) + b"x" + compress(b"two")[1:]).file)
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress])
+def test_zeros_may_fill_the_last_block(tmp_path, compress):
+    assert whole(shard_at(tmp_path / "any", compress(DATA) + bytes(512)).file) == DATA
 
 
 @compressors

@@ -15,6 +15,7 @@ from riffle import DataError, RiffleError
 from riffle_server.catalog.index import records
 from riffle_server.catalog.listing.listing import ListedShard
 from riffle_server.formats.base import Ambiguous, Format, Piece, Scan, ScanWarning, Shard, TokenFormat
+from riffle_server.formats.pointers import check_pointers
 from riffle_server.formats.registry import find_format
 from riffle_server.order.constants import DIGEST_SAMPLE_BYTES, DIGEST_WHOLE_BYTES
 from riffle_server.order.keys import Ints
@@ -106,6 +107,7 @@ class ScanTask:
 
     def scan(self) -> ScannedShard:
         reader, shard = find_format(self.listed.format), open_shard(self.listed, Storage(self.storage))
+        warnings = check_pointers(shard, reader.as_released)
         try:
             if self.for_packing and isinstance(reader, TokenFormat):
                 scan = reader.scan_for_packing(shard)
@@ -121,7 +123,8 @@ class ScanTask:
         for file in files:
             sample_file(file, digest)
         thorough = all(file.size <= DIGEST_WHOLE_BYTES for file in files)
-        scan = replace(scan, schema=_read_schema(scan.schema.remove_metadata().serialize().to_pybytes()))
+        schema = _read_schema(scan.schema.remove_metadata().serialize().to_pybytes())
+        scan = replace(scan, schema=schema, warnings=warnings + scan.warnings)
         return ScannedShard(
             self.listed, scan, digest.hexdigest()[:32], thorough, self.for_packing, samples=_samples(self.listed)
         )

@@ -1,4 +1,4 @@
-"""Walks the regular files of a tar archive. Damage is a ValueError that gives the cause."""
+"""Walks the files and links of a tar archive. Damage is a ValueError that gives the cause."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ class Member(NamedTuple):
     size: int
     start: int  # of its first header
     stop: int  # of its padding
+    is_link: bool
 
 
 def members(content: Content, stop: int | None = None) -> Iterator[Member]:
@@ -34,8 +35,8 @@ def members(content: Content, stop: int | None = None) -> Iterator[Member]:
                 raise ValueError(f"{name!r} is stored sparsely (pack it without --sparse)")
             if not 0 <= info.size <= MAX_ROW_BYTES:
                 raise ValueError(f"{name!r} has {info.size:,} bytes, and the limit is {MAX_ROW_BYTES:,}")
-            if info.isreg():
-                yield Member(name, info.size, start, archive.offset)
+            if info.isreg() or info.islnk() or info.issym():
+                yield Member(name, info.size, start, archive.offset, not info.isreg())
             start = archive.offset
     except (tarfile.TarError, RecursionError):
         raise ValueError(f"there is no sound tar header at byte {start:,}") from None

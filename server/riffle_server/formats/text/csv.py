@@ -10,17 +10,17 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from riffle import DataError
-from riffle_server.formats.base import Scan
+from riffle_server.formats.base import Ambiguous, Scan, ScanWarning
 from riffle_server.formats.options import bad_option, list_option, spelled
 from riffle_server.formats.schema import WRITTEN_AS_TEXT
 from riffle_server.formats.text.csv_header import HEAD_BYTES, Header, HeaderOptions, column_names, find_header
 from riffle_server.formats.text.csv_records import Dialect
-from riffle_server.formats.text.csv_splitter import QuotesMayBeText, Splitter
+from riffle_server.formats.text.csv_splitter import BACKSLASHED_QUOTES, BackslashedQuotes, QuotesMayBeText, Splitter
 from riffle_server.formats.text.csv_types import TYPE_NAMES, Cells, type_of
 from riffle_server.formats.text.text_file import Run, TextFile
 from riffle_server.formats.text.text_format import COMMON_OPTIONS, TextFormat, TextScan, piece_of
 
-_OPTIONS = ("delimiter", "quote", "header", "skip_rows", "column_names", "types", "decimal", "nulls")
+_OPTIONS = ("delimiter", "quote", "escape", "header", "skip_rows", "column_names", "types", "decimal", "nulls")
 _TOTALS = re.compile(r"((Grand|GRAND) (?i:totals?)|Totals?|TOTALS?|Sum|SUM):?")
 
 
@@ -46,6 +46,9 @@ class Csv(TextFormat):
         self._quote = self._character("quote", {"none": "", "false": ""})
         if delimiter == (self._quote or '"'):
             raise bad_option(self, "delimiter", "another character than the quote")
+        self._escape = self._character("escape", {"backslash": "\\", "none": ""}) or ""
+        if self._escape in (delimiter or self.usual_delimiter, self._quote or '"'):
+            raise bad_option(self, "escape", "another character than the quote and the delimiter")
         self._header = HeaderOptions(delimiter, header, skip_rows, list_option(self, "column_names"))
         self._cells = Cells(self.options.get("decimal"), list_option(self, "nulls"))
         self._types = self.options.get("types", {})
@@ -59,14 +62,21 @@ class Csv(TextFormat):
             return self._scan_with(text, '"' if self._quote is None else self._quote)
         except _ReadWithoutQuotes as retry:
             with_quotes = retry.__cause__
+        if isinstance(with_quotes, BackslashedQuotes) and not self.as_released:
+            raise with_quotes from None
         text.rewind()
         try:
-            return self._scan_with(text, "")
+            scan = self._scan_with(text, "")
         except QuotesMayBeText as error:
             # Neither reading works. The one that got further is more likely the writer's.
             if isinstance(with_quotes, QuotesMayBeText) and with_quotes.line > error.line:
                 raise with_quotes from None
             raise
+        if isinstance(with_quotes, BackslashedQuotes):
+            return scan._replace(
+                warnings=[ScanWarning(f"It is read with its quotes as text, but {BACKSLASHED_QUOTES}")]
+            )
+        return scan
 
     def runs(self, text: TextFile, details: Mapping[str, Any]) -> Iterator[Run]:
         return text.runs(Dialect(*details["dialect"]).find_edge)
@@ -87,13 +97,21 @@ class Csv(TextFormat):
 
     def _scan_with(self, text: TextFile, quote: str) -> TextScan:
         head = text.peek(HEAD_BYTES)
-        header = find_header(text.path, head, Dialect(self.usual_delimiter, quote), self._header)
+        header = find_header(
+            text.path, head, Dialect(self.usual_delimiter, quote, escape=self._escape), self._header, self.as_released
+        )
         dialect = header.dialect
         text.skip(header.stop)
         splitter = Splitter(text.path, dialect, len(header.cells))
         columns = _Columns(splitter, header, self._cells, self._types)
         # Whether the file may still turn out to have no quoting.
-        undecided = bool(quote) and self._quote is None and dialect.delimiter == "\t" and not head.startswith(b'"')
+        undecided = (
+            bool(quote)
+            and self._quote is None
+            and not self._escape
+            and dialect.delimiter == "\t"
+            and not head.startswith(b'"')
+        )
         pieces, tidy = [], True
         for run in text.runs(dialect.find_edge):
             undecided = undecided and not dialect.has_doubled_quote(run.data)
@@ -114,8 +132,12 @@ class Csv(TextFormat):
             columns.add(run, cells)
             pieces.append(piece_of(run, len(cells[0])))
             tidy = tidy and run_is_tidy
-        details = {"dialect": [dialect.delimiter, dialect.quote, dialect.spaced], "names": columns.names, "tidy": tidy}
-        return TextScan(columns.schema(text.path), pieces, details)
+        details = {
+            "dialect": [dialect.delimiter, dialect.quote, dialect.spaced, dialect.escape],
+            "names": columns.names,
+            "tidy": tidy,
+        }
+        return TextScan(columns.schema(text.path), pieces, details, header.warnings)
 
     def _character(self, option: str, words: Mapping[str, str]) -> str | None:
         if (value := self.options.get(option)) is None:
@@ -160,7 +182,7 @@ class _Columns:
         if self._totals:
             raise self._totals
         if self.names and (unknown := self._stated.keys() - self._kinds.keys()):
-            raise DataError(
+            raise Ambiguous(
                 f"{path} has no column {min(unknown)!r}, which the format's option `types` names. "
                 f"Its columns are: {', '.join(self.names[:50])}."
             )

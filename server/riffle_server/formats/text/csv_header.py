@@ -8,6 +8,7 @@ from itertools import count, islice
 from typing import NamedTuple
 
 from riffle import DataError
+from riffle_server.formats.base import Ambiguous, ScanWarning
 from riffle_server.formats.limits import MAX_COLUMNS
 from riffle_server.formats.text.csv_records import Dialect, Record
 from riffle_server.formats.text.text_file import count_lines
@@ -30,9 +31,10 @@ class Header(NamedTuple):
     dialect: Dialect
     cells: list[str]  # as written, stripped; empty for a column with no name
     stop: int  # where the data starts
+    warnings: Sequence[ScanWarning] = ()
 
 
-def find_header(path: str, head: bytes, usual: Dialect, options: HeaderOptions) -> Header:
+def find_header(path: str, head: bytes, usual: Dialect, options: HeaderOptions, as_released: bool) -> Header:
     start, delimiters = 0, options.delimiter or usual.delimiter + _DELIMITERS.replace(usual.delimiter, "")
     if stated := re.match(rb'"?sep=([\t -~])"?[,;\t]*(\r\n?|\n)', head):
         start, delimiters = stated.end(), options.delimiter or stated[1].decode()
@@ -42,7 +44,7 @@ def find_header(path: str, head: bytes, usual: Dialect, options: HeaderOptions) 
     has_header = options.header or (options.header is None and not options.column_names)
     find_title = has_header and options.skip_rows is None
     present = [it for it in delimiters if it == delimiters[0] or it.encode() in body[: 1 << 16]]
-    readings = (_read(body, Dialect(delimiter, usual.quote), find_title) for delimiter in present)
+    readings = (_read(body, Dialect(delimiter, usual.quote, escape=usual.escape), find_title) for delimiter in present)
     dialect, records = max(readings, key=lambda reading: _merit(reading[1]))
     if not records:
         return Header(dialect, list(options.column_names), start)
@@ -50,14 +52,25 @@ def find_header(path: str, head: bytes, usual: Dialect, options: HeaderOptions) 
     where = f"{path}, line {1 + count_lines(head[: start + first.start])}"
     if len(first.cells) > MAX_COLUMNS or (has_header and start + first.stop == HEAD_BYTES):
         raise DataError(f"{where}: the header is too long, or has over {MAX_COLUMNS:,} columns. Check the `delimiter`.")
+    warnings = []
+    if titles := [record for record in dialect.records(body[: first.start]) if record.filled]:
+        above = count_lines(head[: start + first.start])
+        other = f"`skip_rows: {count_lines(head[: start + titles[0].start])}` if the first of them is the header"
+        is_in_doubt = len(delimiters) > 1 and _may_be_one_column(titles, records)
+        if is_in_doubt:
+            other = f"`delimiter: none` if the file is one column whose cells hold {dialect.delimiter!r}"
+        fix = f"Set the format's option `skip_rows: {above}` if they are a title, or {other}."
+        if is_in_doubt and dialect.delimiter != usual.delimiter and not as_released:
+            raise Ambiguous(f"{where}: this may be the header, but there are lines above it. {fix}")
+        warnings.append(ScanWarning(f"Line {above + 1} is taken for the header, and those above are left out. {fix}"))
     if has_header and options.header is None and (doubt := _doubt_about(first, rows)):
-        raise DataError(
+        raise Ambiguous(
             f"{where}: this may not be the header, as {doubt}. If it is, set the format's option `header: true`. "
             "If not, give `column_names`, or `skip_rows` to pass over lines."
         )
     written = [cell.decode(errors="replace").strip() if has_header else "" for cell in first.cells]
     cells = _fit_trailing_separators(list(options.column_names) or written, rows if has_header else records)
-    return Header(dialect, cells, start + (first.stop if has_header else first.start))
+    return Header(dialect, cells, start + (first.stop if has_header else first.start), warnings)
 
 
 def column_names(cells: Sequence[str]) -> list[str]:
@@ -78,7 +91,7 @@ def _read(body: bytes, dialect: Dialect, find_title: bool) -> tuple[Dialect, lis
     first = _title_length(records) if find_title else 0
     kept = [record for record in records[first:] if record.filled]
     if not dialect.spaced and _spaced_share(kept[:1]) == 1 and _spaced_share(kept[1:]) >= 0.5:
-        return _read(body, Dialect(dialect.delimiter, dialect.quote, spaced=True), find_title)
+        return _read(body, Dialect(dialect.delimiter, dialect.quote, spaced=True, escape=dialect.escape), find_title)
     return dialect, kept
 
 
@@ -121,6 +134,16 @@ def _title_length(records: list[Record]) -> int:
             break
         notes.append(record)
     return 0
+
+
+def _may_be_one_column(titles: list[Record], table: list[Record]) -> bool:
+    """Whether single cells lie right above the header, and no column has a name above numbers, as tables do."""
+    if any(len(title.cells) > 1 for title in titles) or titles[-1].stop < table[0].start:
+        return False
+    columns = zip(*(record.cells for record in table), strict=False)
+    return not any(
+        cells and not _NUMBER.fullmatch(name) and all(map(_NUMBER.fullmatch, cells)) for name, *cells in columns
+    )
 
 
 def _doubt_about(header: Record, rows: list[Record]) -> str | None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from riffle_server.formats.text.text_file import LINE_END
@@ -24,29 +25,32 @@ class Record(NamedTuple):
 
 
 class Dialect:
-    """`quote` is empty if quotes are ordinary characters. If `spaced`, a space after a delimiter belongs to it."""
+    """`quote` is empty if quotes are ordinary characters. If `spaced`, a space after a delimiter belongs to it.
 
-    def __init__(self, delimiter: str, quote: str, spaced: bool = False) -> None:
-        self.delimiter, self.quote, self.spaced = delimiter, quote, spaced
-        d, q = re.escape(delimiter), re.escape(quote)
+    Inside a quoted cell, `escape` before a quote or before itself makes that an ordinary character, as Spark writes.
+    """
+
+    def __init__(self, delimiter: str, quote: str, spaced: bool = False, escape: str = "") -> None:
+        self.delimiter, self.quote, self.spaced, self.escape = delimiter, quote, spaced, escape if quote else ""
+        d, q, e = re.escape(delimiter), re.escape(quote), re.escape(self.escape)
+        pair = f"{q}{q}|{e}[{q}{e}]?+" if e else f"{q}{q}"
         cell_start = rf"(?:(?<![^{d}\r\n])|(?<={d} ))" if spaced else rf"(?<![^{d}\r\n])"
-        in_quotes = f"{q}[^{q}]*+(?:{q}{q}[^{q}]*+)*+{q}" if quote else "(?!)"
+        in_quotes = f"{q}[^{q}{e}]*+(?:(?:{pair})[^{q}{e}]*+)*+{q}" if quote else "(?!)"
         quoted_cell = rf"{cell_start}{in_quotes}(?=[{d}\r\n]|\Z)"
         cell_end = rf"(?P<more>{d}{' ?' * spaced})|\r\n?|\n|\Z"
         self._cell = re.compile(rf"(?:(?P<quoted>{quoted_cell})|(?P<bare>[^{d}\r\n]*+))(?:{cell_end})".encode())
+        self._pair = re.compile(f"[{q}{e}]({q})|{e}({e})".encode()) if e else None
         self._in_quotes = re.compile(in_quotes.encode())
         self._quoted_cell = re.compile(f"(?={q}){quoted_cell}".encode())
         self._well_quoted = re.compile(f"(?:[^{q}]++|{quoted_cell}|(?!{cell_start}){q})*+".encode()) if quote else None
 
     def records(self, data: bytes) -> Iterator[Record]:
         """Splits records in Python, for the head of a file and for untidy runs. Bad quotes stay as written."""
-        quote, position = self.quote.encode(), 0
+        position = 0
         while position < len(data):
             cells, start = [], position
             while match := self._cell.match(data, position):
-                cells.append(
-                    match["bare"] if match["quoted"] is None else match["quoted"][1:-1].replace(quote * 2, quote)
-                )
+                cells.append(match["bare"] if match["quoted"] is None else self._unquote(match["quoted"]))
                 position = match.end()
                 if match["more"] is None:
                     break
@@ -56,6 +60,26 @@ class Dialect:
         """The offset of a quote that opens a cell and does not close it."""
         end = self._well_quoted_end(data, 0, len(data))
         return end if end < len(data) else None
+
+    def is_never_closed(self, data: bytes, quote: int) -> bool:
+        return not self._in_quotes.match(data, quote)
+
+    def has_backslashed_quotes(self, data: bytes, start: int) -> bool:
+        """Whether a quoted cell that opens on the line at `start` is whole with backslashes as escapes, and has one."""
+        other = Dialect(self.delimiter, self.quote, self.spaced, "\\")
+        line_end = LINE_END.search(data, start)
+        on_line = takewhile(
+            lambda cell: not line_end or cell.start() < line_end.end(), other._quoted_cell.finditer(data, start)
+        )
+        return not self.escape and any(f"\\{self.quote}".encode() in cell[0][:-1] for cell in on_line)
+
+    def has_literal_escape(self, data: bytes) -> bool:
+        """Whether the escape character stands for itself anywhere, where Arrow would drop it."""
+        if not self._pair or (escape := self.escape.encode()) not in data:
+            return False
+        return escape in self._quoted_cell.sub(b"", data) or escape in data.replace(escape * 2, b"").replace(
+            escape + self.quote.encode(), b""
+        )
 
     def has_quote_in_bare_cell(self, data: bytes) -> bool:
         return self.quote.encode() in data and self.quote.encode() in self._quoted_cell.sub(b"", data)
@@ -77,6 +101,10 @@ class Dialect:
                 return line_end.end()  # the scan will refuse this run
             position = cell.end()
         return None
+
+    def _unquote(self, cell: bytes) -> bytes:
+        quote = self.quote.encode()
+        return self._pair.sub(rb"\1\2", cell[1:-1]) if self._pair else cell[1:-1].replace(quote * 2, quote)
 
     def _well_quoted_end(self, data: bytes | bytearray, start: int, stop: int) -> int:
         match = self._well_quoted and self._well_quoted.match(data, start, stop)

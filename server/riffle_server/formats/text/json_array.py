@@ -91,12 +91,19 @@ def _offers(fields: Sequence[str]) -> str:
 
 def _edge_at_comma(at_any_depth: bool) -> FindEdge:
     def find_edge(text: bytearray) -> int | None:
-        for size in (BLOCK_BYTES + BLOCK_BYTES // 16, len(text)):  # the edge is seldom far, and `text` may be long
-            outline = outline_of(text[:size])
-            commas = outline.offsets[outline.is_any(b",")] if at_any_depth else outline.outermost(b",")
+        start, depth, size = 0, 0, BLOCK_BYTES + BLOCK_BYTES // 16
+        while True:  # bit by bit, since an outline can take many times the memory of its text
+            outline = outline_of(text[start : start + size])
+            outline.depths[:] += depth
+            commas = start + (outline.offsets[outline.is_any(b",")] if at_any_depth else outline.outermost(b","))
             if len(edges := commas[commas >= BLOCK_BYTES]):
                 return int(edges[0]) + 1
-        return None
+            if start + size >= len(text):
+                return None
+            if len(outline.offsets):
+                start, depth = start + int(outline.offsets[-1]) + 1, int(outline.depths[-1])
+            else:
+                size *= 2
 
     return find_edge
 

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from riffle import DataError
+from riffle import DataError, RecipeError, RiffleError
+from riffle_server.formats.base import Ambiguous
 from riffle_server.formats.compression import Content
-from riffle_server.formats.isolation import LONG_TEXT_BYTES, require_worker
+from riffle_server.formats.isolation import LONG_TEXT_BYTES, require_worker, row_bytes_in_memory
 from riffle_server.formats.limits import MAX_ROW_BYTES
 from riffle_server.order.constants import BLOCK_BYTES
 from riffle_server.recipe.encoding import UNMARKED_UTF16, byte_order_mark, detect_encoding
@@ -27,7 +28,7 @@ _SKIP_BYTES = 1 << 20
 _CHARACTER_START = re.compile(rb"[^\x80-\xbf\n]")  # nor between the two bytes of a line end
 _NOT_TEXT = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a zip archive or a workbook. Unpack it, or save it as CSV",
-    rb"\x04\x22\x4d\x18": "compressed with bzip2, xz or lz4. Use gzip or zstd",
+    rb"\x04\x22\x4d\x18": "compressed with lz4. Use zstd, gzip, xz or bzip2",
     rb"PAR1\x15|ARROW1\0|\x89HDF|\x93NUMPY": "in a binary format. Name that one with `format`",
     rb"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
 }
@@ -47,6 +48,10 @@ class Run(NamedTuple):
 
 class WrongEncoding(DataError):
     """The bytes are not text in the encoding that was tried."""
+
+
+class _UnknownEncoding(WrongEncoding, Ambiguous):
+    """They may well be text in another."""
 
 
 def count_lines(data: bytes | bytearray) -> int:
@@ -70,17 +75,16 @@ class TextFile:
 
     def rewind(self) -> None:
         self.content = Content(self._file, max_window=self._max_window, with_digest=True)
-        if self.content.compression in ("bz2", "xz"):
-            raise DataError(f"{self.path} is not text: it is compressed with bzip2, xz or lz4. Use gzip or zstd.")
         self.skipped = 0  # bytes of UTF-8 before the first record
         head, chunks = self.content.read(_HEAD_BYTES), iter(self.content)
         for pattern, what in _NOT_TEXT.items():
             if re.match(pattern, head):
-                raise DataError(f"{self.path} is not text: it is {what}.")
+                raise Ambiguous(f"{self.path} is not text: it is {what}.")
         mark, marked = byte_order_mark(head)
         self.encoding = (
             marked or self._stated_encoding or (UNMARKED_UTF16.match(head) and detect_encoding(head)) or "utf-8"
         )
+        self._is_stated = bool(marked or self._stated_encoding)
         self.can_be_entered = not self.content.compression and bool(_STATELESS.fullmatch(self.encoding))
         self._chunks = self._transcode(chain([head[len(mark) :]], chunks))
         self._buffer = bytearray()
@@ -107,19 +111,17 @@ class TextFile:
 
     def runs(self, find_edge: FindEdge) -> Iterator[Run]:
         wanted = usual = BLOCK_BYTES + BLOCK_BYTES // 16
+        limit = min(MAX_ROW_BYTES, row_bytes_in_memory())
         while self._fill(wanted) or self._buffer:
             ended = len(self._buffer) < wanted
             edge = find_edge(self._buffer)
-            if (edge or len(self._buffer)) > MAX_ROW_BYTES + BLOCK_BYTES:
-                raise DataError(
-                    f"{self.path} has a row of more than {MAX_ROW_BYTES:,} bytes after line {self._line}. "
-                    "Split it, or look for a quote or bracket that is never closed."
-                )
+            if (edge or len(self._buffer)) > limit + BLOCK_BYTES:
+                raise self._row_too_long(limit)
             if edge or ended:
                 yield self._take(edge or len(self._buffer))
                 wanted = usual
             else:
-                wanted = min(2 * len(self._buffer), MAX_ROW_BYTES + BLOCK_BYTES + 1)
+                wanted = min(2 * len(self._buffer), limit + BLOCK_BYTES + 1)
 
     def _fill(self, size: int) -> bool:
         while len(self._buffer) < size:
@@ -160,9 +162,28 @@ class TextFile:
         except UnicodeError as error:
             raise WrongEncoding(f"{self.path} is not {self.encoding}: {error}. Change the option `encoding`.") from None
 
+    def _row_too_long(self, limit: int) -> RiffleError:
+        cause = f"{self.path} has a row of more than {limit:,} bytes after line {self._line}"
+        fix = "Split it, or look for a quote or bracket that is never closed."
+        if limit == MAX_ROW_BYTES:
+            return DataError(f"{cause}. {fix}")
+        # Not a DataError, since what `on_error: skip` leaves out must not depend on the machine.
+        return RecipeError(
+            f"{cause}, which is too long for this server's memory. {fix} Or raise --memory (RIFFLE_MEMORY for a "
+            "private server) to twice the row's size."
+        )
+
     def _wrong_encoding(self, error: UnicodeDecodeError, lines_before: int) -> WrongEncoding:
-        return WrongEncoding(
+        is_open = self.encoding == "utf-8" and not self._is_stated and not _is_damaged_utf8(error.object)
+        return (_UnknownEncoding if is_open else WrongEncoding)(
             f"{self.path}, line {self._line + lines_before}: byte 0x{error.object[error.start]:02x} is not valid "
             f"{self.encoding}. Save the file as UTF-8, or name its encoding with the format's option `encoding`, "
-            "such as cp1252 or shift_jis."
+            "such as cp1252 or shift_jis. If it is damaged UTF-8, `encoding: utf-8` lets `on_error: skip` skip it."
         )
+
+
+def _is_damaged_utf8(data: bytes) -> bool:
+    """Whether it is binary, or most of its bytes outside ASCII are valid. In other encodings few are, by chance."""
+    valid = data.decode(errors="ignore")
+    valid_bytes, ascii_bytes = len(valid.encode()), len(valid.encode("ascii", "ignore"))
+    return b"\0" in data or valid_bytes - ascii_bytes > len(data) - valid_bytes

@@ -6,12 +6,13 @@ import codecs
 import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
 
 from riffle import DataError
-from riffle_server.formats.base import Format, Piece, Scan, ScanWarning, Shard
+from riffle_server.formats.base import Ambiguous, Format, Piece, Scan, ScanWarning, Shard
 from riffle_server.formats.compression import MAX_WINDOW, Content
 from riffle_server.formats.isolation import LONG_TEXT_BYTES, require_worker
 from riffle_server.formats.options import bad_option
@@ -23,6 +24,10 @@ COMMON_OPTIONS = ("encoding", "max_window")
 # Western text has its accents one by one. Longer stretches are another alphabet, or UTF-8 with damage in it.
 _NOT_WESTERN = re.compile(
     rb"[\x80-\x9f\xa1-\xff]{4}|[\xc2-\xd1][\x80-\xbf]|[\xe0-\xef][\x80-\x9f\xa1-\xbf][\x80-\xbf]|\0"
+)
+_ASSUMED_ENCODING = ScanWarning(
+    "It is not UTF-8, and is read as Windows-1252, which spoils the letters of Turkish, Polish and other languages. "
+    "Set the format's option `encoding: cp1252` if that is right, or name another, such as cp1254 or cp1250."
 )
 
 
@@ -67,7 +72,8 @@ class TextFormat(Format):
             chunks = Content(shard.file, max_window=self._max_window)
             if any(_NOT_WESTERN.search(chunk) or not detect_encoding(chunk) for chunk in chunks):
                 raise
-        return self._scan(shard, "cp1252")
+        scan = self._scan(shard, "cp1252")
+        return replace(scan, warnings=(_ASSUMED_ENCODING, *scan.warnings))
 
     def read(self, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         path, rows = shard.file.path, 0
@@ -83,6 +89,8 @@ class TextFormat(Format):
 
     def _scan(self, shard: Shard, encoding: str | None) -> Scan:
         text = TextFile(shard.file, encoding, self._max_window)
+        if self.as_released and text.content.compression in ("bz2", "xz"):  # so that a run that skipped it still does
+            raise Ambiguous(f"{text.path} is compressed with xz or bzip2, which 1.0 did not read. Start a new run.")
         schema, pieces, details, warnings = self.scan_text(text)
         details = {**details, "encoding": text.encoding}
         if not text.can_be_entered:

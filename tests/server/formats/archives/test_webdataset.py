@@ -1,4 +1,5 @@
 import gzip
+import random
 import tarfile
 
 import pyarrow as pa
@@ -11,6 +12,7 @@ from riffle_server.formats.archives.webdataset import WebDataset
 from riffle_server.formats.contract import check_format
 from riffle_server.storage.backends.local import LocalFile
 from tests.support.array_files import batches_of, pieces_of, refusals_of_damaged_copies, table_of, write_tar
+from tests.support.text_shards import shard_at
 
 MEMBERS = [
     ("a/1.seg.PNG", b"\x89PNG"),
@@ -56,7 +58,7 @@ def test_adjacent_members_with_one_key_are_a_row(path, compression):
     write_tar(path, MEMBERS, "w" if compression == "zstd" else f"w:{compression}")
     if compression == "zstd":
         path.write_bytes(zstandard.compress(path.read_bytes()))
-    check_format(WebDataset(), path, ROWS)
+    check_format(WebDataset({"group": "adjacent"}), path, ROWS)
 
 
 @pytest.mark.parametrize("dialect", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
@@ -64,6 +66,27 @@ def test_long_and_accented_names_are_kept_in_every_dialect(path, dialect):
     keys = ["./v1.0/" + "é" * 60 + "/" + "n" * 80, "short"]
     write_tar(path, [(f"{key}.bin", b"x") for key in keys], format=dialect, pax_headers={"comment": "all"})
     check_format(WebDataset(), path, [{"__key__": key, "bin": b"x"} for key in keys])
+
+
+def test_the_times_of_an_incremental_gnu_tar_are_no_part_of_a_name(path):
+    data = bytearray(write_tar(path, [("1.bin", b"x")], format=tarfile.GNU_FORMAT).read_bytes())
+    data[345:369] = b"14712345670\0" * 2
+    path.write_bytes(with_checksums(data))
+    check_format(WebDataset(), path, [{"__key__": "1", "bin": b"x"}])
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_members_in_any_order_are_joined_by_key(path, mode):
+    members = [(f"{n}.{end}", bytes([n]) * 300_000) for n in range(4) for end in "ab"]
+    random.Random(0).shuffle(members)
+    keys = dict.fromkeys(name[0] for name, _ in members)
+    rows = [{"__key__": key} | dict.fromkeys("ab", bytes([int(key)]) * 300_000) for key in keys]
+    check_format(WebDataset({"group": "key"}), write_tar(path, members, mode), rows)
+
+
+def test_a_key_that_comes_again_with_the_same_columns_is_another_row(path):
+    scan = WebDataset().scan(shard_at(write_tar(path, [("0.a", b"x"), ("1.a", b"y"), ("0.a", b"z")])))
+    assert (scan.each_piece("rows").tolist(), scan.warnings) == ([3], ())
 
 
 def test_what_belongs_to_no_sample_is_passed_over(path):
@@ -134,7 +157,7 @@ def test_a_tar_cut_anywhere_before_its_end_mark_is_refused_by_the_scan(path):
 )
 def test_damage_never_gives_a_shorter_pass(path, damage):
     path.write_bytes(damage(write_tar(path, MEMBERS).read_bytes()))
-    with pytest.raises(DataError, match=r"part\.tar"):
+    with pytest.raises(DataError, match=r"part\.tar cannot be read"):
         pieces_of(WebDataset(), path)
 
 
@@ -154,4 +177,4 @@ def with_checksums(data):
 @pytest.mark.parametrize(("mode", "trials"), [("w", 300), ("w:gz", 40), ("w:bz2", 20), ("w:xz", 20)])
 def test_a_damaged_tar_gives_an_error_or_valid_rows(path, mode, trials):
     write_tar(path, [("é.bin", b"x"), *MEMBERS], mode)
-    assert refusals_of_damaged_copies(WebDataset(), path, trials, with_checksums) > 10
+    assert refusals_of_damaged_copies(WebDataset({"group": "adjacent"}), path, trials, with_checksums) > 10

@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from riffle import DataError, RecipeError
+from riffle_server.formats import Ambiguous
 from riffle_server.formats.schema import join_schemas
 from riffle_server.formats.text.csv import Csv, Tsv
 from tests.support.commands import json_lines
@@ -93,6 +94,23 @@ def test_whatever_python_writes_is_read_back_wherever_the_cuts_fall(read, monkey
         cells = ["".join(generator.choices('a"",\t\n\r é\ufeff', k=generator.randint(0, 5))) for _ in range(16)]
         rows = [{"a": a, "b": "x" + b} for a, b in zip(cells[:8], cells[8:], strict=True)]
         assert read(written(rows, delimiter=delimiter), types="string", quote='"', header=True) == rows
+
+
+def as_spark_writes(cell):
+    needs_quotes = not cell or re.search('[,"\r\n]', cell)
+    return '"' + cell.replace("\\", "\\\\").replace('"', '\\"') + '"' if needs_quotes else cell
+
+
+def test_backslashed_quotes_are_read_back_wherever_the_cuts_fall(read, monkeypatch):
+    generator = random.Random(0)
+    for trial in range(100):
+        use_small_blocks(monkeypatch, generator.randint(1, 80))
+        cells = ["".join(generator.choices('a""\\\\,\nné', k=generator.randint(0, 5))) for _ in range(16)]
+        rows = [{"a": a, "b": "x" + b} for a, b in zip(cells[:8], cells[8:], strict=True)]
+        content = "a,b\n" + "".join(",".join(map(as_spark_writes, row.values())) + "\n" for row in rows)
+        if trial % 2:
+            content = written(rows, quoting=csv.QUOTE_ALL, doublequote=False, escapechar="\\")
+        assert read(content, types="string", escape="backslash", header=True) == rows
 
 
 @pytest.mark.parametrize("block_bytes", [1, 1 << 20])
@@ -207,11 +225,11 @@ def test_a_tsv_that_a_spreadsheet_quoted_is_unquoted(read):
         ("a,b\nkg,m\n1,2\n3,4\n", "units", {"skip_rows": 2, "column_names": ["a", "b"]}, [[1, 2], [3, 4]]),
         ('a,b\n"x" y,z\n', "line 2: a quote .*`quote: none`", {"quote": "none"}, [['"x" y', "z"]]),
         ('a\tb\n1\t"x\n2\ty"\n', "line 2: a quote .*`quote`", {"quote": "none"}, [[1, '"x'], [2, 'y"']]),
-        ("a\nx, y\nz\n", "line 2: .*2 cells.*`delimiter`", {"delimiter": "none"}, [["x, y"], ["z"]]),
+        ("a\nx, y\nz\n", "line 2: .*2 cells.*`delimiter: none`", {"delimiter": "none"}, [["x, y"], ["z"]]),
     ],
 )
 def test_an_ambiguous_file_names_the_option_that_settles_it(read, content, message, options, rows):
-    with pytest.raises(DataError, match=message):
+    with pytest.raises(Ambiguous, match=message):
         read(content)
     assert [list(row.values()) for row in read(content, **options)] == rows
 
@@ -243,6 +261,7 @@ def test_stated_types_and_nulls_are_checked_by_the_scan(read):
     [
         {"delimiter": "::"},
         {"quote": 1},
+        {"escape": ","},
         {"header": "yes"},
         {"skip_rows": -1},
         {"types": {"a": "date"}},

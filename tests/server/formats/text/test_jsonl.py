@@ -1,16 +1,21 @@
+import gzip
 import json
 import math
 import random
+import tracemalloc
 
 import pyarrow as pa
 import pytest
 
-from riffle import DataError
+from riffle import DataError, RecipeError
+from riffle_server.blocks.budget import Budget
 from riffle_server.formats.base import VALUES_PER_ROW
 from riffle_server.formats.schema import TypeConflict, conform, join_schemas
 from riffle_server.formats.text import text_file
+from riffle_server.formats.text.json_array import Json
 from riffle_server.formats.text.jsonl import JsonLines
 from riffle_server.order.constants import BLOCK_BYTES
+from riffle_server.workers.pool import POOL
 from tests.support.text_shards import damage, json_lines, read_rows, shard_at, use_small_blocks
 
 ROWS = [{"id": n, "text": f'é "}}\n{{" {n} 😀', "day": "2024-01-02", "tags": [{"k": n / 2}]} for n in range(20)]
@@ -84,6 +89,23 @@ def test_a_line_past_the_limit_is_refused(read, monkeypatch):
     monkeypatch.setattr(text_file, "MAX_ROW_BYTES", 1000)
     with pytest.raises(DataError, match="a row of more than 1,000 bytes"):
         read(json_lines([{"text": "x" * 2000}]))
+
+
+@pytest.mark.parametrize(
+    ("format", "start", "filling"),
+    [(JsonLines, b'{"a": "', b"x"), (Json, b'[{"a": [', b"1234567,")],
+)
+def test_a_line_too_long_for_the_memory_is_refused_before_it_is_all_read(tmp_path, monkeypatch, format, start, filling):
+    monkeypatch.setattr(POOL, "budget", Budget(128 << 20).workers)
+    parts = [gzip.compress(start), *[gzip.compress(filling * ((1 << 20) // len(filling)))] * 3072]
+    shard = shard_at(tmp_path / "a.gz", b"".join(parts))
+    tracemalloc.start()
+    try:
+        with pytest.raises(RecipeError, match=r"a\.gz has a row of more than 67,108,864 bytes.*--memory"):
+            format().scan(shard)
+        assert tracemalloc.get_traced_memory()[1] < 128 << 20
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(

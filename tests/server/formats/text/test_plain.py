@@ -49,7 +49,7 @@ def test_damaged_utf_8_is_not_taken_for_windows_1252(tmp_path):
         Text().scan(shard_at(tmp_path / "a.txt", "café\n".encode() + b"a\xff\n"))
 
 
-@pytest.mark.parametrize("head", [b"PK\x03\x04", b"\xfd7zXZ\0", b"version https://git-lfs.github.com/spec/v1\n"])
+@pytest.mark.parametrize("head", [b"PK\x03\x04", b"\x04\x22\x4d\x18", b"version https://git-lfs.github.com/spec/v1\n"])
 def test_a_file_that_is_not_text_is_refused(tmp_path, head):
     with pytest.raises(DataError, match=r"a\.txt is not text"):
         Text().scan(shard_at(tmp_path / "a.txt", head))
