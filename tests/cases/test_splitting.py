@@ -3,7 +3,7 @@
 import pytest
 
 import riffle
-from tests.cases.streams import column, recipe_of, write_jsonl, write_parquet
+from tests.cases.streams import column, recipe_of, write, write_jsonl, write_parquet
 from tests.support.token_files import write_megatron
 
 SHARES = {"train": 90, "validation": 10}
@@ -84,3 +84,17 @@ def test_a_row_without_a_value_is_named_and_never_skipped(tmp_path, values):
 def test_a_column_that_cannot_split_is_refused(tmp_path, row, message):
     with pytest.raises(riffle.RecipeError, match=message):
         column("patient", recipe_of(write_jsonl(tmp_path / "a.jsonl", [row]), **BY_PATIENT))
+
+
+def test_loose_files_warn_unless_they_are_split_by_name(tmp_path, caplog):
+    def names(split_by):
+        source = {"format": "files"}
+        return set(column("file", recipe_of(tmp_path, source, splits={"train": 1, "test": 1}, split_by=split_by)))
+
+    for number in range(10, 40):
+        write(tmp_path / f"{number}.png", b"x")
+    before = names({"column": "file"})
+    write(tmp_path / "0.png", b"x")
+    assert names({"column": "file"}) - {"0.png"} == before and not caplog.text
+    names("content")
+    assert "Set `split_by: {column: file}`" in caplog.text
