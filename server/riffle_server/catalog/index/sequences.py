@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from riffle import DataError
 from riffle_server.catalog.index import records
 from riffle_server.catalog.index.snapshot import BlockReader
-from riffle_server.catalog.runners.tasks import Progress, Runner
+from riffle_server.catalog.runners.tasks import JsonTask, Progress, Runner
 from riffle_server.order.keys import Ints
 from riffle_server.recipe.values import Pack
 from riffle_server.stages.pack_layout import lay_out, sequences_in, width
-from riffle_server.storage.cache.cache import Cache
 
 _BLOCKS_IN_TASK = 64
 _COUNTS = ("sequences", "real tokens", "documents that are too long", "length of the longest")
@@ -29,10 +28,12 @@ def count_sequences(
         return sequences_in(pack, tokens), tokens, None
     cuts = records.digest_of_bytes(blocks.shard_edges.tobytes() + blocks.edges.tobytes())
     key = records.cache_key([shard.key for shard in reader.shards], cuts, pack, reader.eos, _COUNTS)
-    tasks = [_CountTask(reader, pack, key, first) for first in range(0, len(blocks), _BLOCKS_IN_TASK)]
-    sequences, tokens, too_long, longest = np.concatenate(
-        runner.run(tasks, reader.cache, f"packing {name}", progress)
-    ).T
+    tasks = [
+        JsonTask(partial(_count, reader, pack, first), records.digest_of(key, first), reader.shards[0].is_local)
+        for first in range(0, len(blocks), _BLOCKS_IN_TASK)
+    ]
+    counts = np.concatenate(runner.run(tasks, reader.cache, f"packing {name}", progress))
+    sequences, tokens, too_long, longest = counts.T
     count, rows = int(too_long.sum()), int(blocks.rows.sum())
     if count and (pack.too_long == "error" or (pack.too_long == "drop" and not sequences.any())):
         documents = reader.documents(int(longest.argmax()))
@@ -46,31 +47,12 @@ def count_sequences(
     return sequences, tokens, count
 
 
-@dataclass(frozen=True, slots=True)
-class _CountTask:
-    """Gives a line of `_COUNTS` for each of some blocks."""
-
-    reader: BlockReader
-    pack: Pack
-    source_key: str
-    first: int
-
-    @property
-    def is_local(self) -> bool:
-        return self.reader.shards[0].is_local
-
-    def cached(self, cache: Cache) -> Ints | None:
-        record = cache.get("counts", records.digest_of(self.source_key, self.first))
-        return None if record is None else np.frombuffer(record, "<i8").reshape(-1, len(_COUNTS))
-
-    def run(self, cache: Cache) -> Ints:
-        blocks = range(self.first, min(self.first + _BLOCKS_IN_TASK, len(self.reader.blocks)))
-        counts = np.array([self._count(block) for block in blocks], "<i8")
-        cache.put("counts", records.digest_of(self.source_key, self.first), counts.tobytes())
-        return counts
-
-    def _count(self, block: int) -> tuple[int, ...]:
-        documents = self.reader.documents(block)
-        whole, packed = documents.lengths + documents.ends_with_eos, documents.packed_lengths(self.pack)
-        sequences = len(lay_out(self.pack, packed, None).counts)
-        return sequences, packed.sum(), (whole > width(self.pack)).sum(), whole.max()
+def _count(reader: BlockReader, pack: Pack, first: int) -> list[list[int]]:
+    """A line of `_COUNTS` for each block of a task."""
+    lines = []
+    for block in range(first, min(first + _BLOCKS_IN_TASK, len(reader.blocks))):
+        documents = reader.documents(block)
+        whole, packed = documents.lengths + documents.ends_with_eos, documents.packed_lengths(pack)
+        sequences = len(lay_out(pack, packed, None).counts)
+        lines.append([sequences, int(packed.sum()), int((whole > width(pack)).sum()), int(whole.max())])
+    return lines

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,9 +13,8 @@ from riffle_server.catalog.index import records
 from riffle_server.catalog.index.parts import ShardParts
 from riffle_server.catalog.index.pieces import PieceReader
 from riffle_server.catalog.index.shards import is_damage, sample_file
-from riffle_server.catalog.runners.tasks import Task
+from riffle_server.catalog.runners.tasks import JsonTask, Task
 from riffle_server.stages.rows import Rows
-from riffle_server.storage.cache.cache import Cache
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,34 +32,15 @@ class ShardSurvey:
         self, summarize: Callable[..., Any], columns: tuple[str, ...], *arguments: Iterable[Any]
     ) -> list[Any]:
         asked = summarize.__module__, summarize.__qualname__, self.reader.digest(columns)
-        tasks = [
-            _Task(shard, partial(_summary, summarize, columns, own), (shard.key, shard.skip_damaged, asked, own))
-            for shard, *own in zip(self.shards(self.reader), *arguments, strict=False)
-        ]
+        tasks = []
+        for shard, *own in zip(self.shards(self.reader), *arguments, strict=False):
+            key = records.cache_key(shard.key, shard.skip_damaged, asked, own)
+            tasks.append(JsonTask(partial(_summary, summarize, columns, own, shard), key, shard.is_local))
         return self.run(tasks)
 
     def contents(self) -> list[str]:
-        return self.run([_Task(each, _content, each.shard.cache_key) for each in self.shards(self.reader)])
-
-
-@dataclass(frozen=True, slots=True)
-class _Task:
-    shard: ShardParts
-    work: Callable[[ShardParts], Any]
-    facts: object  # all that decides the result
-
-    @property
-    def is_local(self) -> bool:
-        return self.shard.is_local
-
-    def cached(self, cache: Cache) -> Any:
-        record = cache.get("surveys", records.cache_key(self.facts))
-        return record and json.loads(record)
-
-    def run(self, cache: Cache) -> Any:
-        record = json.dumps(self.work(self.shard)).encode()
-        cache.put("surveys", records.cache_key(self.facts), record)
-        return json.loads(record)
+        shards = self.shards(self.reader)
+        return self.run([JsonTask(partial(_content, each), each.shard.cache_key, each.is_local) for each in shards])
 
 
 def _content(shard: ShardParts) -> str:

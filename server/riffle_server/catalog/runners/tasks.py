@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from riffle_server.machine import CORES
 from riffle_server.storage.cache.cache import Cache
@@ -24,6 +25,22 @@ class Task(Protocol[T_co]):
     def cached(self, cache: Cache) -> T_co | None: ...
 
     def run(self, cache: Cache) -> T_co: ...
+
+
+class JsonTask(NamedTuple):
+    """A Task whose result is of JSON values, and is kept in the cache under `key`."""
+
+    work: Callable[[], Any]
+    key: str
+    is_local: bool
+
+    def cached(self, cache: Cache) -> Any:
+        record = cache.get("results", self.key)
+        return record and json.loads(record)
+
+    def run(self, cache: Cache) -> Any:
+        cache.put("results", self.key, record := json.dumps(self.work()).encode())
+        return json.loads(record)
 
 
 class Progress:
