@@ -16,6 +16,7 @@ with extra("riffle.lightning", "lightning"):
     from lightning.pytorch import Callback, LightningDataModule
 
 from riffle._adapters.continuous import ContinuousLoader
+from riffle._adapters.fillers import WithoutFillers
 from riffle._adapters.workers import Transform
 from riffle._batch.batch import Batch
 from riffle._stream.stream import Stream
@@ -68,12 +69,12 @@ class DataModule(LightningDataModule):
             is_second_fit = trainer is not None and trainer.global_step and trainer.ckpt_path is None
             state = self._loaded or (self._left_at if is_second_fit else {})
             options = self._stream_options | ({"resume": state["checkpoint"]} if state else {})
-            self._training = _TrainingLoader(self._loader(options), trainer)
+            self._training = _TrainingLoader(self._loader(options, WithoutFillers(self._transform, True)), trainer)
             if state:
                 self._training.resume(state)
         if trainer is not None:
-            others = [each for each in trainer.callbacks if not isinstance(each, _AfterRestoring)]
-            trainer.callbacks = [_AfterRestoring(self), *others]
+            others = [each for each in trainer.callbacks if not isinstance(each, _Hooks)]
+            trainer.callbacks = [_Hooks(self), *others]
         return self._training
 
     def val_dataloader(self) -> Any:
@@ -86,7 +87,7 @@ class DataModule(LightningDataModule):
         """Every sample of a split once, in each loop."""
         if split not in self._evaluations:
             options = {name: value for name, value in self._stream_options.items() if name not in _TRAINING_OPTIONS}
-            self._evaluations[split] = self._loader(options | {"split": split, "evaluation": True})
+            self._evaluations[split] = self._loader(options | {"split": split, "evaluation": True}, self._transform)
         return _Unwrapped(self._evaluations[split])
 
     def state_dict(self) -> dict[str, Any]:
@@ -127,21 +128,25 @@ class DataModule(LightningDataModule):
                 "not say which samples were used. To go on from a place of your choice, pass `resume`."
             )
 
-    def _loader(self, options: dict[str, Any]) -> DataLoader:
+    def _loader(self, options: dict[str, Any], transform: Transform) -> DataLoader:
         if self.trainer is not None:
             ranks = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
             options = options | {"rank": ranks["rank"], "world_size": ranks["num_replicas"]}
-        return DataLoader(Stream(**options), self._transform, **self._loader_options)
+        return DataLoader(Stream(**options), transform, **self._loader_options)
 
 
-class _AfterRestoring(Callback):
-    """A data module has no hook that comes after the Trainer has restored its counts of steps and batches."""
+class _Hooks(Callback):
+    """A data module has no hook that comes after the Trainer has restored its counts, or before a backward pass."""
 
     def __init__(self, data: DataModule) -> None:
         self._data = data
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._data._after_restoring(trainer)
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
+        if self._data._training is not None and self._data._training.fillers.has_stood_in:
+            loss.register_hook(torch.zeros_like)
 
 
 class _TrainingLoader(ContinuousLoader):
@@ -154,7 +159,7 @@ class _TrainingLoader(ContinuousLoader):
 
     def __iter__(self) -> Iterator[Any]:
         if self._trainer is None:
-            return self.loader._loop()
+            return self.one_epoch()
         # Lightning reads a loader with no length one batch ahead, to see its end coming. This one has none.
         if (fetcher := self._trainer.fit_loop._data_fetcher) is not None:
             fetcher.prefetch_batches = 0

@@ -13,6 +13,7 @@ from accelerate import Accelerator
 from accelerate.state import GradientState
 from accelerate.utils import gather_object, recursively_apply, send_to_device
 
+from riffle._adapters.fillers import WithoutFillers
 from riffle._batch.batch import Batch
 from riffle._stream.stream import Stream, cursor_of
 from riffle._wire.errors import RecipeError, RiffleError
@@ -39,6 +40,9 @@ def prepare(accelerator: Accelerator, loader: DataLoader | IterableDataset | Str
     prepared = PreparedLoader(loader, accelerator, accelerator.device if accelerator.device_placement else None)
     if not cursor_of(loader.stream).request.evaluation:
         accelerator.register_for_checkpointing(loader)
+        if not isinstance(loader.dataset.transform, WithoutFillers):
+            loader.dataset.transform = WithoutFillers(loader.dataset.transform, keeps_copies=True)
+        accelerator.backward = functools.partial(_backward, accelerator)
         # Accelerate would take it from a loader that it prepares itself.
         if (deepspeed := accelerator.deepspeed_plugin) is not None and deepspeed.is_auto(_MICRO_BATCH):
             deepspeed.deepspeed_config[_MICRO_BATCH] = prepared._largest
@@ -101,6 +105,8 @@ class PreparedLoader:
         try:
             for item in items:
                 self.end_of_dataloader = cursor_of(stream).epochs_ended != epochs_ended
+                if isinstance(fillers := self._loader.dataset.transform, WithoutFillers):
+                    item = fillers.or_stand_in(item, stream)
                 tensors = item.torch() if isinstance(item, Batch) else item
                 yield tensors if self._device is None else send_to_device(tensors, self._device)
         finally:
@@ -128,6 +134,13 @@ class PreparedLoader:
         padded = torch.cat([rows, rows.new_zeros(self._largest - len(rows), *rows.shape[1:])])
         parts = self._accelerator.gather(padded).split(self._largest)
         return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+
+def _backward(accelerator: Accelerator, loss: torch.Tensor, **options: Any) -> Any:
+    loader = GradientState().active_dataloader
+    fillers = loader.dataset.transform if isinstance(loader, PreparedLoader) else None
+    is_stand_in = isinstance(fillers, WithoutFillers) and fillers.has_stood_in
+    return type(accelerator).backward(accelerator, loss * 0 if is_stand_in else loss, **options)
 
 
 def _warn_of_hurried_schedule(accelerator: Accelerator) -> None:

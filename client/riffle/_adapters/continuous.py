@@ -7,16 +7,19 @@ next batch is the stream's next.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from riffle._adapters.fillers import WithoutFillers
 from riffle._stream.stream import cursor_of
 from riffle.torch import DataLoader
 
 
 class ContinuousLoader:
     def __init__(self, loader: DataLoader) -> None:
-        self.loader = loader
+        assert isinstance(loader.dataset.transform, WithoutFillers)
+        self.loader, self.fillers = loader, loader.dataset.transform
         self.epoch_steps = cursor_of(loader.stream).epoch_steps  # 0 if it is endless
 
     def __len__(self) -> int:
@@ -26,7 +29,10 @@ class ContinuousLoader:
 
     def __iter__(self) -> Iterator[Any]:
         while True:
-            yield from self.loader._loop()
+            yield from self.one_epoch()
+
+    def one_epoch(self) -> Iterator[Any]:
+        return map(self.fillers.or_stand_in, self.loader._loop(), itertools.repeat(self.loader.stream))
 
     def state(self) -> dict[str, Any]:
         stream = self.loader.stream

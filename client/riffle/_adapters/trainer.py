@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from transformers.trainer import TRAINER_STATE_NAME
@@ -15,12 +15,15 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from riffle._adapters.accelerate import PreparedLoader, check_rank, refuse_sequence_parallelism
 from riffle._adapters.continuous import ContinuousLoader
-from riffle._adapters.trainer_inputs import CausalModel, DefaultTransform
+from riffle._adapters.fillers import WithoutFillers
+from riffle._adapters.trainer_inputs import CausalModel, DefaultTransform, computes_own_loss
 from riffle._stream.stream import Stream, cursor_of
 from riffle._wire.errors import CheckpointError, RecipeError
+from riffle._wire.packed import IGNORED_LABEL
 from riffle.torch import DataLoader, IterableDataset
 
 _KEY = "riffle"
+_ACCUMULATION, _SINCE = "accumulation", "counted_since"
 _OURS = (Stream, IterableDataset, DataLoader)
 _LOADER_OPTIONS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context")
 
@@ -36,6 +39,8 @@ class Trainer(transformers.Trainer):
     _training: ContinuousLoader | None = None
     _first_state: dict[str, Any]
     _before_step: tuple[int, dict[str, Any]] | None = None  # a step under way, and the state without its batches
+    _weightless: tuple[Any, ...] = ()  # the inputs of this step that stand in for a batch of fillers
+    _counted_since = 0  # the optimizer step since which the batch size and the accumulation have been as they are
     _is_unchecked = False  # the next inputs are the first of a `train` or of an evaluation
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -48,9 +53,15 @@ class Trainer(transformers.Trainer):
         # Where there is no last checkpoint, the Trainer raises its own error.
         folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
         training, self._before_step = self._training_loader(), None
-        training.resume(self._saved_state(Path(folder)) if folder else self._first_state)
+        state, step = self._saved_state(Path(folder)) if folder else (self._first_state, 0)
+        training.resume(state)
+        now = training.state() | {_ACCUMULATION: self.args.gradient_accumulation_steps}
+        counts_on = all(state.get(name) == now[name] for name in ("epoch_steps", "global_batch", _ACCUMULATION))
+        self._counted_since = state[_SINCE] if counts_on and not self.args.ignore_data_skip else step
         self._is_unchecked = True
-        return super().train(folder or resume_from_checkpoint, *args, **kwargs)
+        # On the instance, so that it also covers a subclass's own `training_step`.
+        with _changed(self, {"training_step": functools.partial(self._weighted_step, self.training_step)}):
+            return super().train(folder or resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         return self._training_loader() if isinstance(self.train_dataset, _OURS) else super().get_train_dataloader()
@@ -60,10 +71,33 @@ class Trainer(transformers.Trainer):
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        if self._training is not None:
-            self._before_step = self.state.global_step, self._training.state()
-        return super().get_batch_samples(*args, **kwargs)
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        self._weightless = ()
+        if (training := self._training) is None:
+            return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+        self._before_step = self.state.global_step, training.state()
+
+        def noted(inputs: Any) -> Any:
+            self._weightless += () if training.loader._extent.valid.any() else (inputs,)
+            return inputs
+
+        return super().get_batch_samples(map(noted, epoch_iterator), *args, **kwargs)
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], *args: Any, **kwargs: Any) -> Any:
+        counted = [_without_labels(each) if self._is_weightless(each) else each for each in batch_samples]
+        count = super()._get_num_items_in_batch(counted, *args, **kwargs)
+        # A step without a target would have the loss 0 / 0.
+        return torch.where(count > 0, count, 1) if self._training is not None and torch.is_tensor(count) else count
+
+    def _is_weightless(self, inputs: Any) -> bool:
+        return any(inputs is each for each in self._weightless)
+
+    def _weighted_step(self, step: Callable[..., torch.Tensor], model: Any, inputs: Any, *args: Any) -> torch.Tensor:
+        if not self._is_weightless(inputs):
+            return step(model, inputs, *args)
+        backward = self.accelerator.backward
+        with _changed(self.accelerator, {"backward": lambda loss, **options: backward(loss * 0, **options)}):
+            return torch.zeros_like(step(model, inputs, *args))
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         if self._is_unchecked and (model := CausalModel.of(self)) is not None:
@@ -76,7 +110,9 @@ class Trainer(transformers.Trainer):
             # On SIGTERM, a checkpoint is made after a step's batches were taken, but before they are learnt.
             step, state = self._before_step or (None, {})
             saved: Any = self.state.stateful_callbacks
-            saved[_KEY] = state if step == self.state.global_step else self._training.state()
+            # With these, `riffle explain` turns optimizer steps into batches.
+            counting = {_ACCUMULATION: self.args.gradient_accumulation_steps, _SINCE: self._counted_since}
+            saved[_KEY] = (state if step == self.state.global_step else self._training.state()) | counting
         super()._save_checkpoint(*args, **kwargs)
 
     def get_total_train_batch_size(self, args: Any) -> int:
@@ -117,15 +153,16 @@ class Trainer(transformers.Trainer):
             self._first_state = self._training.state()
         return self._training
 
-    def _saved_state(self, folder: Path) -> Mapping[str, Any]:
-        saved: Any = transformers.TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME)).stateful_callbacks
+    def _saved_state(self, folder: Path) -> tuple[Mapping[str, Any], int]:
+        """The stream's state, and the optimizer steps taken."""
+        trainer_state = transformers.TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME))
+        saved: Any = trainer_state.stateful_callbacks
         if _KEY not in saved and not self.args.ignore_data_skip:
             raise CheckpointError(
                 f"{folder} was not saved by riffle.hf.Trainer from a stream, so it does not say which samples were "
                 "used. To go on from where the stream stands, set ignore_data_skip=True."
             )
-        state: Mapping[str, Any] = saved.get(_KEY, self._first_state)
-        return state
+        return saved.get(_KEY, self._first_state), trainer_state.global_step
 
     def _evaluation_loader(self, data: Any) -> _EvaluationLoader:
         loader = self._loader(data, is_training=False)
@@ -141,26 +178,20 @@ class Trainer(transformers.Trainer):
         options = {name: getattr(owner, prefix + name) for name in _LOADER_OPTIONS}
         if isinstance(data, DataLoader):
             options |= {"timeout": data.timeout, "worker_init_fn": data.worker_init_fn, "generator": data.generator}
-        return DataLoader(stream, transform or DefaultTransform.of(self, is_training), **options)
+        transform = transform or DefaultTransform.of(self, is_training)
+        keeps_copies = is_training and computes_own_loss(self)  # such a loss may need equal batches on all ranks
+        return DataLoader(stream, WithoutFillers(transform, keeps_copies), **options)
 
 
 class _EvaluationLoader(PreparedLoader):
-    """Keeps fillers out of each rank's loss. A rank with no sample keeps one, since the model may need all ranks."""
-
-    def __iter__(self) -> Iterator[Any]:
-        for inputs in super().__iter__():
-            valid = self._loader._extent.valid
-            if valid.all() or "cu_seq_lens_q" in inputs:  # offsets need all rows, and causal_lm gave fillers no labels
-                yield inputs
-            else:
-                kept = np.flatnonzero(valid).tolist() or [0]
-                yield {name: _rows(values, kept, len(valid)) for name, values in inputs.items()}
+    """Marks the loaders that this Trainer made for an evaluation."""
 
 
-def _rows(values: Any, kept: list[int], size: int) -> Any:
-    if isinstance(values, list) and len(values) == size:
-        return [values[row] for row in kept]
-    return values[kept] if isinstance(values, torch.Tensor) and values.shape[:1] == (size,) else values
+def _without_labels(inputs: Any) -> Any:
+    if not isinstance(inputs, Mapping):
+        return inputs
+    names = [name for name in ("labels", "shift_labels") if torch.is_tensor(inputs.get(name))]
+    return {**inputs, **{name: torch.full(inputs[name].shape, IGNORED_LABEL) for name in names}}
 
 
 @contextlib.contextmanager

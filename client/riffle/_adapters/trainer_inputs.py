@@ -48,14 +48,13 @@ class CausalModel:
             why = "context parallelism does not keep documents apart"
         elif uses_flash and trainer.args.n_gpu > 1:
             why = "flash attention keeps documents apart only with a process for each GPU, as torchrun starts them"
-        methods = [(model, "forward"), (trainer, "compute_loss"), (trainer, "training_step")]
         return CausalModel(
             why_documents_mix=why,
             uses_flash_attention=uses_flash,
             uses_cache=bool(getattr(model.config.get_text_config(), "use_cache", False)),
             shifts_labels=model.config.model_type not in causal_models.NOT_SHIFTING,
             smooths_labels=trainer.label_smoother is not None,
-            has_own_loss=trainer.compute_loss_func is not None or any(_is_overridden(*each) for each in methods),
+            has_own_loss=computes_own_loss(trainer) or _is_overridden(model, "forward"),
         )
 
     def inputs(self, documents: Documents, is_training: bool) -> dict[str, Any]:
@@ -161,6 +160,11 @@ class DefaultTransform:
         if self.collator is None:
             return as_tensors({name: batch[name] for name in names}, None)
         return self.collator(batch.arrow.select(names).to_pylist())
+
+
+def computes_own_loss(trainer: Any) -> bool:
+    methods = "compute_loss", "training_step"
+    return trainer.compute_loss_func is not None or any(_is_overridden(trainer, method) for method in methods)
 
 
 def _inner_model(trainer: Any) -> Any:

@@ -11,7 +11,10 @@ import pyarrow as pa
 
 from riffle._batch.span import Step
 from riffle._wire.checkpoint import at_step, encode
+from riffle._wire.columns import as_array, numbers_of
 from riffle._wire.errors import RiffleError
+from riffle._wire.packed import PackedColumns
+from riffle._wire.python_values import python_rows
 from riffle._wire.table import SpanTable
 from riffle.v1.checkpoint_pb2 import Checkpoint
 
@@ -92,16 +95,28 @@ class Batch(Mapping[str, Any]):
 
     @property
     def position(self) -> np.ndarray:
-        """Each sample's position in the one global order. A filler has that of the sample that it copies."""
-        part = self._part
-        positions = np.arange(part.position, part.position + part.stop - part.start, dtype=np.int64)
-        positions[part.samples :] = part.end - 1
-        return positions
+        """Each sample's position in the one global order. A filler has that of the sample that it stands for."""
+        part, offsets = self._part, self._offsets()
+        return np.where(offsets < part.samples, part.position + offsets, part.end - 1)
 
     @property
     def valid(self) -> np.ndarray:
         """False for fillers."""
-        return np.arange(self._part.stop - self._part.start) < self._part.samples
+        table, start, stop = self._part[:3]
+        valid = self._offsets() < self._part.samples
+        return valid if table.valid is None else valid & table.valid[start:stop]
+
+    @property
+    def shard(self) -> list[str]:
+        """The name of each sample's shard within its source."""
+        shards = self._origin("shard")
+        names: list[str] = shards.dictionary.take(shards.indices).to_pylist()
+        return names
+
+    @property
+    def row_number(self) -> np.ndarray:
+        """Each sample's row in its shard, counted from 0 whatever filters leave out."""
+        return numbers_of(self._origin("row")).astype(np.int64)
 
     @property
     def seed(self) -> np.ndarray:
@@ -116,12 +131,23 @@ class Batch(Mapping[str, Any]):
 
     def rows(self) -> list[dict[str, Any]]:
         """A dict of plain Python values for each sample."""
-        rows: list[dict[str, Any]] = self.arrow.to_pylist()
-        return rows
+        return python_rows(self.arrow)
 
     def torch(self, device: Any = None) -> dict[str, Any]:
         """The columns, with tensors on `device` in place of arrays."""
         return _tensor_maker()(self, device)
+
+    def _offsets(self) -> np.ndarray:
+        part = self._part
+        return np.array(part.kept, np.int64) if part.kept else np.arange(part.stop - part.start, dtype=np.int64)
+
+    def _origin(self, kind: str) -> pa.Array:
+        table, start, stop = self._part[:3]
+        if kind in table.about:
+            return table.about[kind][start:stop]
+        if isinstance(table.columns, PackedColumns):
+            raise RiffleError("a packed sequence comes from many rows. `riffle explain --positions` lists them.")
+        raise RiffleError("this server does not say where samples come from. Upgrade it.")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Takes only this batch's rows, and what has been written to its columns."""
@@ -138,6 +164,22 @@ class Batch(Mapping[str, Any]):
         )
 
 
+def blank_rows(batch: Batch) -> np.ndarray:
+    """Which fillers hold nothing, as for a banned row. The others are copies of a sample."""
+    table, start, stop = batch._part[:3]
+    return np.zeros(stop - start, bool) if table.valid is None else ~table.valid[start:stop]
+
+
+def only_rows(batch: Batch, kept: np.ndarray) -> Batch:
+    """The batch without the rows that the mask leaves out. It must keep one."""
+    if kept.all():
+        return batch
+    part, indexes = batch._part, batch._part.start + np.flatnonzero(kept)
+    table = SpanTable(part.table.rows.take(as_array(indexes)), part.table.sources[indexes])
+    smaller = part._replace(table=table, start=0, stop=len(indexes), kept=tuple(batch._offsets()[kept].tolist()))
+    return Batch(smaller, batch.step, batch.epoch, batch._after, batch._provenance)
+
+
 @cache
 def _tensor_maker() -> Callable[[Batch, Any], dict[str, Any]]:
     try:
@@ -149,7 +191,7 @@ def _tensor_maker() -> Callable[[Batch, Any], dict[str, Any]]:
 
 def _unpickle(
     rows: tuple[bytes, np.ndarray],
-    counts: list[int],
+    counts: list[Any],
     step: int,
     epoch: int,
     after: bytes,

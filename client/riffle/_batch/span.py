@@ -19,8 +19,9 @@ class Step(NamedTuple):
     start: int  # its rows in the table
     stop: int
     position: int  # of its first sample
-    samples: int  # its rows without the fillers
+    samples: int  # its rows without the fillers at its end
     end: int  # the position after the whole step
+    kept: tuple[int, ...] = ()  # if an adapter has taken rows out: where those that are left stood
 
 
 def tables_of(parts: Sequence[Received]) -> list[SpanTable]:

@@ -30,9 +30,11 @@ def text(name: str, value: Any) -> str:
 
 def basic_request(recipe: pb.RecipeRef, split: str, seed: int | None, evaluation: bool) -> pb.Open:
     seed = None if seed is None else whole_number("seed", seed, -(1 << 63), (1 << 63) - 1)
-    return pb.Open(
+    request = pb.Open(
         recipe=recipe, split=text("split", split), seed=seed, evaluation=bool(evaluation), world_size=1, batch_size=1
     )
+    request.understands.extend([pb.FEATURE_FILLERS_ANYWHERE, pb.FEATURE_ORIGINS])
+    return request
 
 
 def set_steps(request: pb.Open, batch_size: int | Mapping[str, int], last: str, single_source: bool) -> None:

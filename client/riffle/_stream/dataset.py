@@ -6,6 +6,7 @@ import logging
 import operator
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any, SupportsIndex, overload
 
 import numpy as np
@@ -122,6 +123,8 @@ class Dataset:
     def _samples(self, indexes: Sequence[int]) -> Iterator[Sample]:
         for first in range(0, len(indexes), _AT_ONCE):
             table = self._fetch(indexes[first : first + _AT_ONCE])
+            if table.valid is not None and not table.valid.all():
+                _warn_of_fillers()
             names = table.columns.names
             for values in zip(*(_values(table, name) for name in names), strict=True):
                 yield dict(zip(names, values, strict=True))
@@ -140,6 +143,14 @@ class Dataset:
             except BaseException:  # or the next Fetch would get this one's answer
                 self._connection.hang_up()
                 raise
+
+
+@cache
+def _warn_of_fillers() -> None:
+    log.warning(
+        "A Dataset has given a filler of zeros in place of a banned row, and nothing marks it. To keep fillers out of "
+        "the loss, read a Stream and use `batch.valid`."
+    )
 
 
 def _values(table: SpanTable, name: str) -> Iterable[Any]:

@@ -103,6 +103,9 @@ class GroupCheck:
                     f"lost: {we_see}, and {they_see}. Give every machine the same files, recipe and tokenizer, or run "
                     "`riffle serve` once and set RIFFLE_SERVER."
                 )
+        edits = f"digest {opened.edits_digest.hex()}"
+        if store.compare_set(f"{key}/{opening}/edits", "", edits).decode() != edits:
+            return "the ranks do not have the same rows in `ban` or `seen`. Give every machine the same files."
         return ""
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from riffle._wire.columns import as_array, numbers_of
 
 PACKING = b"riffle.packing"  # schema metadata: the length, 1 with shift or else 0, and the pad token
-SEGMENT_LENGTHS = "riffle.segment_lengths"
+SEGMENT_LENGTHS = "riffle.segment_lengths"  # a negative one is padding in a banned document's place
 IGNORED_LABEL = -100
 _TOKENS_AT_ONCE = 1 << 17
 
@@ -57,7 +57,7 @@ class PackedColumns:
         if name == "loss_mask":
             mask = np.ones((stop - start, length), bool)
             if self._has_padding(start, stop):
-                mask = _counting(length) < self._real[start:stop, None] - shift
+                mask = self._has_target(start, stop)
             if name not in self._stored:
                 return mask
             stored = self._rows(name)[start:stop, shift:]
@@ -67,7 +67,7 @@ class PackedColumns:
             stored = self._rows(name if name in self._stored else "input_ids")[start:stop, shift:]
             labels = stored.astype(stored.dtype if stored.dtype.kind == "f" else np.int64)
             if self._has_padding(start, stop):
-                labels[_counting(length) >= self._real[start:stop, None] - shift] = IGNORED_LABEL
+                labels[~self._has_target(start, stop)] = IGNORED_LABEL
             return labels
         return self._rows(name)[start:stop, :length].copy()
 
@@ -86,6 +86,21 @@ class PackedColumns:
             continues &= self._rows("attention_mask")[start:stop, -1] != 0
         return continues
 
+    def valid(self) -> np.ndarray | None:
+        """False for sequences of padding alone. None if there can be none."""
+        lengths, offsets = self._lengths
+        return np.logical_or.reduceat(lengths > 0, offsets[:-1]) if self._has_holes else None
+
+    def _has_target(self, start: int, stop: int) -> np.ndarray:
+        """Where neither a token nor its label is padding."""
+        if not self._has_holes:
+            before_padding: np.ndarray = _counting(self._length) < self._filled[start:stop, None] - self._shift
+            return before_padding
+        edges, runs, numbers, _ = self._runs
+        own = slice(edges[start], edges[stop])
+        real: np.ndarray = (numbers[own] > 0).repeat(runs[own]).reshape(-1, self._length + self._shift)
+        return real[:, :-1] & real[:, 1:] if self._shift else real
+
     def _rows(self, name: str) -> np.ndarray:
         if name not in self._values:
             self._values[name] = numbers_of(self._table.column(name).flatten()).reshape(len(self._table), -1)
@@ -96,7 +111,13 @@ class PackedColumns:
 
     @cached_property
     def _padded_before(self) -> list[int]:
-        return [0, *np.cumsum(self._real < self._length + self._shift).tolist()]
+        lengths, offsets = self._lengths
+        real = np.add.reduceat(np.maximum(lengths, 0), offsets[:-1])
+        return [0, *np.cumsum(real < self._length + self._shift).tolist()]
+
+    @cached_property
+    def _has_holes(self) -> bool:
+        return bool((self._lengths[0] < 0).any())
 
     @cached_property
     def _lengths(self) -> tuple[np.ndarray, np.ndarray]:
@@ -106,23 +127,28 @@ class PackedColumns:
         return numbers_of(column.flatten()).astype(np.int64), offsets - offsets[0]
 
     @cached_property
-    def _real(self) -> np.ndarray:
-        """The tokens of each sequence that are not padding."""
+    def _filled(self) -> np.ndarray:
+        """Where the last segment of each sequence ends."""
         lengths, offsets = self._lengths
-        return np.add.reduceat(lengths, offsets[:-1])
+        return np.add.reduceat(np.abs(lengths), offsets[:-1])
 
     @cached_property
-    def _segments(self) -> tuple[list[int], np.ndarray, np.ndarray, np.ndarray]:
+    def _runs(self) -> tuple[list[int], np.ndarray, np.ndarray, np.ndarray]:
         """Each sequence as runs, the last of which is its padding: their edges, lengths, numbers and starts."""
         lengths, offsets = self._lengths
         width, edges = self._length + self._shift, offsets + np.arange(len(offsets))
-        runs = np.insert(lengths, offsets[1:], width - self._real)
-        ends = np.cumsum(runs) - np.repeat(np.arange(len(self._table)) * width, np.diff(edges))
-        starts = ends - runs
+        signed = np.insert(lengths, offsets[1:], self._filled - width)
+        runs = np.abs(signed)
+        starts = np.cumsum(runs) - runs - np.repeat(np.arange(len(self._table)) * width, np.diff(edges))
         numbers = np.arange(len(runs)) - np.repeat(edges[:-1], np.diff(edges)) + 1
-        runs = np.minimum(ends, self._length) - np.minimum(starts, self._length)
-        numbers[edges[1:] - 1], starts[edges[1:] - 1] = 0, width  # padding has segment 0 and position 0
-        return edges.tolist(), runs, numbers, starts
+        return edges.tolist(), runs, numbers * (signed > 0), starts
+
+    @cached_property
+    def _segments(self) -> tuple[list[int], np.ndarray, np.ndarray, np.ndarray]:
+        """The same without the last label. Padding starts past the end, so that its positions are 0."""
+        edges, runs, numbers, starts = self._runs
+        runs = np.minimum(starts + runs, self._length) - np.minimum(starts, self._length)
+        return edges, runs, numbers, np.where(numbers, starts, self._length)
 
 
 @lru_cache(4)

@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Checkpoint(_message.Message):
-    __slots__ = ("order_version", "seed", "recipe_seed", "split", "evaluation", "step", "position", "epoch", "epoch_step", "epoch_position", "anchor", "phase", "weights_digest", "reweighted")
+    __slots__ = ("order_version", "seed", "recipe_seed", "split", "evaluation", "step", "position", "epoch", "epoch_step", "epoch_position", "anchor", "phase", "weights_digest", "reweighted", "epoch_end")
     ORDER_VERSION_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     RECIPE_SEED_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,7 @@ class Checkpoint(_message.Message):
     PHASE_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     REWEIGHTED_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_END_FIELD_NUMBER: _ClassVar[int]
     order_version: int
     seed: int
     recipe_seed: int
@@ -35,10 +36,11 @@ class Checkpoint(_message.Message):
     phase: Phase
     weights_digest: bytes
     reweighted: bool
-    def __init__(self, order_version: _Optional[int] = ..., seed: _Optional[int] = ..., recipe_seed: _Optional[int] = ..., split: _Optional[str] = ..., evaluation: bool = ..., step: _Optional[int] = ..., position: _Optional[int] = ..., epoch: _Optional[int] = ..., epoch_step: _Optional[int] = ..., epoch_position: _Optional[int] = ..., anchor: _Optional[_Union[Anchor, _Mapping]] = ..., phase: _Optional[_Union[Phase, _Mapping]] = ..., weights_digest: _Optional[bytes] = ..., reweighted: bool = ...) -> None: ...
+    epoch_end: int
+    def __init__(self, order_version: _Optional[int] = ..., seed: _Optional[int] = ..., recipe_seed: _Optional[int] = ..., split: _Optional[str] = ..., evaluation: bool = ..., step: _Optional[int] = ..., position: _Optional[int] = ..., epoch: _Optional[int] = ..., epoch_step: _Optional[int] = ..., epoch_position: _Optional[int] = ..., anchor: _Optional[_Union[Anchor, _Mapping]] = ..., phase: _Optional[_Union[Phase, _Mapping]] = ..., weights_digest: _Optional[bytes] = ..., reweighted: bool = ..., epoch_end: _Optional[int] = ...) -> None: ...
 
 class Anchor(_message.Message):
-    __slots__ = ("step", "position", "epoch", "epoch_step", "epoch_position", "global_batch", "drop_last", "order_changed")
+    __slots__ = ("step", "position", "epoch", "epoch_step", "epoch_position", "global_batch", "drop_last", "order_changed", "epoch_end")
     STEP_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +49,7 @@ class Anchor(_message.Message):
     GLOBAL_BATCH_FIELD_NUMBER: _ClassVar[int]
     DROP_LAST_FIELD_NUMBER: _ClassVar[int]
     ORDER_CHANGED_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_END_FIELD_NUMBER: _ClassVar[int]
     step: int
     position: int
     epoch: int
@@ -55,7 +58,8 @@ class Anchor(_message.Message):
     global_batch: int
     drop_last: bool
     order_changed: bool
-    def __init__(self, step: _Optional[int] = ..., position: _Optional[int] = ..., epoch: _Optional[int] = ..., epoch_step: _Optional[int] = ..., epoch_position: _Optional[int] = ..., global_batch: _Optional[int] = ..., drop_last: bool = ..., order_changed: bool = ...) -> None: ...
+    epoch_end: int
+    def __init__(self, step: _Optional[int] = ..., position: _Optional[int] = ..., epoch: _Optional[int] = ..., epoch_step: _Optional[int] = ..., epoch_position: _Optional[int] = ..., global_batch: _Optional[int] = ..., drop_last: bool = ..., order_changed: bool = ..., epoch_end: _Optional[int] = ...) -> None: ...
 
 class Phase(_message.Message):
     __slots__ = ("start", "position", "sources", "epoch_rule", "lap", "lap_position", "round_robin", "turn")
@@ -78,7 +82,7 @@ class Phase(_message.Message):
     def __init__(self, start: _Optional[int] = ..., position: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[SourceState, _Mapping]]] = ..., epoch_rule: _Optional[str] = ..., lap: _Optional[int] = ..., lap_position: _Optional[int] = ..., round_robin: bool = ..., turn: _Optional[int] = ...) -> None: ...
 
 class SourceState(_message.Message):
-    __slots__ = ("key", "fingerprint", "settings_digest", "shards", "samples", "weight", "drawn", "lap_drawn", "window", "width", "turn", "removed", "stated_weight", "stated_rule", "corrected")
+    __slots__ = ("key", "fingerprint", "settings_digest", "shards", "samples", "weight", "drawn", "lap_drawn", "window", "width", "turn", "removed", "stated_weight", "stated_rule", "corrected", "seen_digest", "seen_pass")
     KEY_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +98,8 @@ class SourceState(_message.Message):
     STATED_WEIGHT_FIELD_NUMBER: _ClassVar[int]
     STATED_RULE_FIELD_NUMBER: _ClassVar[int]
     CORRECTED_FIELD_NUMBER: _ClassVar[int]
+    SEEN_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SEEN_PASS_FIELD_NUMBER: _ClassVar[int]
     key: str
     fingerprint: bytes
     settings_digest: bytes
@@ -109,4 +115,6 @@ class SourceState(_message.Message):
     stated_weight: float
     stated_rule: bytes
     corrected: bool
-    def __init__(self, key: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., settings_digest: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., weight: _Optional[int] = ..., drawn: _Optional[int] = ..., lap_drawn: _Optional[int] = ..., window: _Optional[int] = ..., width: _Optional[int] = ..., turn: _Optional[int] = ..., removed: bool = ..., stated_weight: _Optional[float] = ..., stated_rule: _Optional[bytes] = ..., corrected: bool = ...) -> None: ...
+    seen_digest: bytes
+    seen_pass: int
+    def __init__(self, key: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., settings_digest: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., weight: _Optional[int] = ..., drawn: _Optional[int] = ..., lap_drawn: _Optional[int] = ..., window: _Optional[int] = ..., width: _Optional[int] = ..., turn: _Optional[int] = ..., removed: bool = ..., stated_weight: _Optional[float] = ..., stated_rule: _Optional[bytes] = ..., corrected: bool = ..., seen_digest: _Optional[bytes] = ..., seen_pass: _Optional[int] = ...) -> None: ...

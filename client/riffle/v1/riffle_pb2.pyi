@@ -12,9 +12,18 @@ class Last(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     LAST_SHORT: _ClassVar[Last]
     LAST_PAD: _ClassVar[Last]
     LAST_DROP: _ClassVar[Last]
+
+class Feature(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    FEATURE_UNSPECIFIED: _ClassVar[Feature]
+    FEATURE_FILLERS_ANYWHERE: _ClassVar[Feature]
+    FEATURE_ORIGINS: _ClassVar[Feature]
 LAST_SHORT: Last
 LAST_PAD: Last
 LAST_DROP: Last
+FEATURE_UNSPECIFIED: Feature
+FEATURE_FILLERS_ANYWHERE: Feature
+FEATURE_ORIGINS: Feature
 
 class Request(_message.Message):
     __slots__ = ("open", "start", "ack", "fetch")
@@ -43,7 +52,7 @@ class RecipeRef(_message.Message):
     def __init__(self, name: _Optional[str] = ..., local_digest: _Optional[bytes] = ..., path: _Optional[str] = ..., text: _Optional[bytes] = ..., json: _Optional[str] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("recipe", "split", "seed", "job", "batch_size", "batch_sizes", "rank", "world_size", "worker", "workers", "last", "evaluation", "single_source", "checkpoint", "identity", "seek_step", "seek_epoch", "reweight")
+    __slots__ = ("recipe", "split", "seed", "job", "batch_size", "batch_sizes", "rank", "world_size", "worker", "workers", "last", "evaluation", "single_source", "checkpoint", "identity", "seek_step", "seek_epoch", "reweight", "understands")
     class BatchSizesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -69,6 +78,7 @@ class Open(_message.Message):
     SEEK_STEP_FIELD_NUMBER: _ClassVar[int]
     SEEK_EPOCH_FIELD_NUMBER: _ClassVar[int]
     REWEIGHT_FIELD_NUMBER: _ClassVar[int]
+    UNDERSTANDS_FIELD_NUMBER: _ClassVar[int]
     recipe: RecipeRef
     split: str
     seed: int
@@ -87,7 +97,8 @@ class Open(_message.Message):
     seek_step: int
     seek_epoch: int
     reweight: Weights
-    def __init__(self, recipe: _Optional[_Union[RecipeRef, _Mapping]] = ..., split: _Optional[str] = ..., seed: _Optional[int] = ..., job: _Optional[str] = ..., batch_size: _Optional[int] = ..., batch_sizes: _Optional[_Mapping[str, int]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., worker: _Optional[int] = ..., workers: _Optional[int] = ..., last: _Optional[_Union[Last, str]] = ..., evaluation: bool = ..., single_source: bool = ..., checkpoint: _Optional[_Union[_checkpoint_pb2.Checkpoint, _Mapping]] = ..., identity: _Optional[bytes] = ..., seek_step: _Optional[int] = ..., seek_epoch: _Optional[int] = ..., reweight: _Optional[_Union[Weights, _Mapping]] = ...) -> None: ...
+    understands: _containers.RepeatedScalarFieldContainer[Feature]
+    def __init__(self, recipe: _Optional[_Union[RecipeRef, _Mapping]] = ..., split: _Optional[str] = ..., seed: _Optional[int] = ..., job: _Optional[str] = ..., batch_size: _Optional[int] = ..., batch_sizes: _Optional[_Mapping[str, int]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., worker: _Optional[int] = ..., workers: _Optional[int] = ..., last: _Optional[_Union[Last, str]] = ..., evaluation: bool = ..., single_source: bool = ..., checkpoint: _Optional[_Union[_checkpoint_pb2.Checkpoint, _Mapping]] = ..., identity: _Optional[bytes] = ..., seek_step: _Optional[int] = ..., seek_epoch: _Optional[int] = ..., reweight: _Optional[_Union[Weights, _Mapping]] = ..., understands: _Optional[_Iterable[_Union[Feature, str]]] = ...) -> None: ...
 
 class Weights(_message.Message):
     __slots__ = ("by_name",)
@@ -161,7 +172,7 @@ class Progress(_message.Message):
     def __init__(self, activity: _Optional[str] = ..., shards_done: _Optional[int] = ..., shards: _Optional[int] = ...) -> None: ...
 
 class Opened(_message.Message):
-    __slots__ = ("checkpoint", "identity", "job", "sources", "epoch_steps", "warnings", "seed_key", "replica", "span_steps", "shared_memory")
+    __slots__ = ("checkpoint", "identity", "job", "sources", "epoch_steps", "warnings", "seed_key", "replica", "span_steps", "shared_memory", "edits_digest")
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
@@ -172,6 +183,7 @@ class Opened(_message.Message):
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     SPAN_STEPS_FIELD_NUMBER: _ClassVar[int]
     SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    EDITS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     checkpoint: _checkpoint_pb2.Checkpoint
     identity: bytes
     job: str
@@ -182,7 +194,8 @@ class Opened(_message.Message):
     replica: int
     span_steps: int
     shared_memory: SharedMemory
-    def __init__(self, checkpoint: _Optional[_Union[_checkpoint_pb2.Checkpoint, _Mapping]] = ..., identity: _Optional[bytes] = ..., job: _Optional[str] = ..., sources: _Optional[_Iterable[_Union[SourceInfo, _Mapping]]] = ..., epoch_steps: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., seed_key: _Optional[int] = ..., replica: _Optional[int] = ..., span_steps: _Optional[int] = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ...) -> None: ...
+    edits_digest: bytes
+    def __init__(self, checkpoint: _Optional[_Union[_checkpoint_pb2.Checkpoint, _Mapping]] = ..., identity: _Optional[bytes] = ..., job: _Optional[str] = ..., sources: _Optional[_Iterable[_Union[SourceInfo, _Mapping]]] = ..., epoch_steps: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., seed_key: _Optional[int] = ..., replica: _Optional[int] = ..., span_steps: _Optional[int] = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ..., edits_digest: _Optional[bytes] = ...) -> None: ...
 
 class SourceInfo(_message.Message):
     __slots__ = ("name", "key", "shards", "rows", "samples", "tokens", "sample_size")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from array import array as typed_array
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -9,11 +10,13 @@ from itertools import islice
 import pyarrow as pa
 
 from riffle_server.native import address_of
+from riffle_server.stages.rows import ROW_ID
 
 # What a chunk lists for each array in it, nested ones included.
 VALIDITY, OFFSET, FIRST_BUFFER, SECOND_BUFFER = range(4)
 FIELDS = 4
 ABSENT = -1  # as the offset of a column that the block lacks
+_ROW_ID = pa.field(ROW_ID, pa.int64())
 
 
 class Node:
@@ -42,16 +45,23 @@ class Node:
 
 
 class Columns:
-    """The schema of what is gathered. A block may lack any of its columns."""
+    """The schema of what is gathered. A block may lack any of its columns, and may have ROW_ID besides."""
 
     def __init__(self, schema: pa.Schema) -> None:
         self.schema = schema
         self.nodes: dict[str, Node] = {}
         self.empty_line = [0]  # a chunk's line begins with its number of rows
-        for field in schema:
+        for field in (*schema, _ROW_ID):
             node = self.nodes[field.name] = Node(field.type, len(self.empty_line))
             self.empty_line += [0] * (node.end - node.index)
             self.empty_line[node.index + OFFSET] = ABSENT
+
+    def only(self, names: Sequence[str]) -> Columns:
+        """For gathering these from the same blocks."""
+        some = copy.copy(self)
+        fields = [_ROW_ID if name == ROW_ID else self.schema.field(name) for name in names]
+        some.schema = pa.schema(fields, self.schema.metadata)
+        return some
 
 
 class Block:

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
 
@@ -24,6 +24,7 @@ from riffle_server.recipe.splits import canonical_split
 from riffle_server.recipe.values import Recipe, Source
 from riffle_server.stages.base import Loaded
 from riffle_server.stages.registry import STAGES
+from riffle_server.stages.rows import SourceShards
 from riffle_server.stages.splits import SplitsStage
 from riffle_server.storage.access import Storage
 from riffle_server.storage.cache.cache import Cache
@@ -61,6 +62,8 @@ class Found:
     sources: tuple[Source, ...]  # those of the recipe that have the split
     snapshots: tuple[Snapshot, ...]
     notes: tuple[str, ...]
+    shards: tuple[SourceShards, ...] = ()  # of all the recipe's sources
+    loaded: Mapping[str, Mapping[str, Loaded]] = field(default_factory=dict)  # by the keys of stage and source
 
 
 class Catalog:
@@ -116,7 +119,9 @@ class Catalog:
         notes += [note for snapshot in snapshots for note in snapshot.notes]
         if lacking:
             notes.append(f'Left out of the evaluation, for lack of a split "{split}": {", ".join(lacking)}.')
-        return Found(tuple(selection.source for selection in selections), snapshots, tuple(dict.fromkeys(notes)))
+        scanned = {selection.source.key: snapshot for selection, snapshot in zip(selections, snapshots, strict=True)}
+        shards = tuple(_all_shards(*pair, scanned.get(pair[0].key)) for pair in zip(sources, listings, strict=True))
+        return Found(tuple(each.source for each in selections), snapshots, tuple(dict.fromkeys(notes)), shards, loaded)
 
     def _snapshot(
         self, recipe: Recipe, listing: Listing, selection: Selection, pin: Pin | None, progress: Progress
@@ -212,6 +217,15 @@ def _shares(source: Source, listing: Listing) -> dict[str, Fraction]:
     """The splits to which the source's training rows are dealt."""
     splits = SplitsStage.of(source)
     return dict(splits.shares) if splits and "train" in listing.splits else {}
+
+
+def _all_shards(source: Source, listing: Listing, snapshot: Snapshot | None) -> SourceShards:
+    scanned = [each.shard for each in snapshot.reader.shards] if snapshot else []
+    paths = {shard.listed.file.path for shard in scanned}
+    others = (shard for shards in listing.splits.values() for shard in shards if shard.file.path not in paths)
+    listed = [*(shard.listed for shard in scanned), *others]
+    names, rows = [shard.name for shard in listed], [shard.rows for shard in scanned]
+    return SourceShards(source.key, source.name, names, [shard.file.path for shard in listed], rows)
 
 
 def _splits_of(source: Source, listing: Listing) -> list[str]:

@@ -48,7 +48,7 @@ def gather(
         overall, starts = (np.cumsum(sizes) - sizes)[which] + rows, np.cumsum(table[0]) - table[0]
         which = np.searchsorted(starts, overall, side="right") - 1
         rows = overall - starts[which]
-    arrays = [_column(node, table, which, rows, copy) for node in columns.nodes.values()]
+    arrays = [_column(columns.nodes[name], table, which, rows, copy) for name in columns.schema.names]
     fields = [field.with_type(array.type) for field, array in zip(columns.schema, arrays, strict=True)]
     return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields, columns.schema.metadata))
 

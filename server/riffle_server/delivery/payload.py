@@ -18,6 +18,7 @@ from riffle_server.order.keys import Ints
 
 Part: TypeAlias = pa.Buffer | bytes | Extent
 Payload = list[Part]
+Column: TypeAlias = tuple[pa.Field, pa.Array]
 _SHARED_COPIES = 8  # fewer are not worth waking a thread
 _OPTIONS = pa.ipc.IpcWriteOptions(allow_64bit=True, use_threads=False)
 
@@ -43,7 +44,9 @@ class _Sink:
         else:
             self._payload.append(data)
 
-    def payload_of(self, batch: pa.RecordBatch) -> Payload:
+    def payload_of(self, batch: pa.RecordBatch, added: Sequence[Column]) -> Payload:
+        for field, array in added:
+            batch = batch.append_column(field, array)
         with pa.ipc.new_stream(pa.PythonFile(self, "w"), batch.schema, options=_OPTIONS) as writer:
             writer.write_batch(batch)
         if self._parts:
@@ -51,7 +54,13 @@ class _Sink:
         return self._payload
 
 
-def gather_payload(columns: Columns, blocks: Sequence[Block], which: Ints, rows: Ints) -> Payload:
+def batch_payload(batch: pa.RecordBatch, added: Sequence[Column] = ()) -> Payload:
+    return _Sink().payload_of(batch, added)
+
+
+def gather_payload(
+    columns: Columns, blocks: Sequence[Block], which: Ints, rows: Ints, added: Sequence[Column] = ()
+) -> Payload:
     sink = _Sink()
 
     def copy(addresses: Ints, lengths: Ints | int) -> pa.Buffer:
@@ -61,10 +70,10 @@ def gather_payload(columns: Columns, blocks: Sequence[Block], which: Ints, rows:
         ranges = zip(addresses.tolist(), np.broadcast_to(lengths, addresses.shape).tolist(), strict=True)
         return sink.stand_in([view(address, length, blocks) for address, length in ranges if length])
 
-    return sink.payload_of(gather(columns, blocks, which, rows, copy))
+    return sink.payload_of(gather(columns, blocks, which, rows, copy), added)
 
 
-def in_place_payload(columns: Columns, rows: list[list[Extent]]) -> Payload:
+def in_place_payload(columns: Columns, rows: list[list[Extent]], added: Sequence[Column] = ()) -> Payload:
     sink = _Sink()
 
     def array(kind: pa.DataType, count: int, values: pa.Buffer) -> pa.Array:
@@ -76,7 +85,7 @@ def in_place_payload(columns: Columns, rows: list[list[Extent]]) -> Payload:
 
     by_column = zip(columns.schema.types, zip(*rows, strict=True), strict=True)
     arrays = [array(kind, len(rows), sink.stand_in(list(extents))) for kind, extents in by_column]
-    return sink.payload_of(pa.RecordBatch.from_arrays(arrays, schema=columns.schema))
+    return sink.payload_of(pa.RecordBatch.from_arrays(arrays, schema=columns.schema), added)
 
 
 class PayloadReader:

@@ -18,11 +18,13 @@ from riffle_server.blocks.block import Block, Columns
 from riffle_server.blocks.block_set import BlockSet, Needs, Reservation
 from riffle_server.blocks.budget import mean_sample_bytes, window_bytes
 from riffle_server.blocks.store import BlockStore
+from riffle_server.delivery.fillers import Picked
 from riffle_server.delivery.gather import gather
 from riffle_server.delivery.in_place import Extent, InPlace, announce
-from riffle_server.delivery.payload import Payload, gather_payload, in_place_payload
+from riffle_server.delivery.payload import Payload
 from riffle_server.delivery.replicas import ReplicaAssignment
 from riffle_server.delivery.spans import ConsumerId, Span, SpanCutter
+from riffle_server.delivery.tables import OwnSamples, TableMaker
 from riffle_server.machine import CORES
 from riffle_server.order.keys import Ints
 from riffle_server.order.samples import MAX_SPAN_POSITIONS, Samples
@@ -43,6 +45,7 @@ class PlannedTable:
     columns: Columns
     sources: Ints  # of all its rows, by their numbers in the scanned recipe
     places: Ints | None  # of the rows that this replica gives, unless it gives all
+    own: OwnSamples
     needs: Needs
     extents: list[list[Extent]] | None = None  # of each row, if no blocks are needed
     payload: Payload | None = None
@@ -65,7 +68,9 @@ class SpanProducer(Generic[T]):
         mark: Mark,
         consumer_id: ConsumerId,
         finish: Callable[[Span, list[PlannedTable]], T],
+        with_origins: bool = False,
     ) -> None:
+        self._tables = TableMaker(run_order, with_origins)
         self._store, self._run_order, self._consumer_id, self._finish = store, run_order, consumer_id, finish
         self._block_set = store.block_set(run_order)
         if self._block_set not in _IN_PLACE:
@@ -113,7 +118,7 @@ class SpanProducer(Generic[T]):
         def plan() -> _Plan:
             rising = np.argsort(positions)
             samples = self._run_order.order.samples(mark.phase, positions[rising]).take(np.argsort(rising))
-            return self._plan(Span(mark, mark, False, tables=[samples]))
+            return _Plan(Span(mark, mark, False, tables=[samples]), [self._table(samples, positions)], 0)
 
         return await self._complete(plan)
 
@@ -122,7 +127,7 @@ class SpanProducer(Generic[T]):
             plan = next_plan()
             for table in plan.tables:
                 if table.extents:
-                    table.payload = in_place_payload(table.columns, table.extents)
+                    table.payload = self._tables.from_files(table.columns, table.own, table.extents)
                     continue
                 blocks = list(map(self._block_set.blocks.get, table.needs.keys))
                 if all(blocks):
@@ -177,20 +182,21 @@ class SpanProducer(Generic[T]):
         cutter.span_steps, self._reservation.tail = self._span_steps, cutter.mark
         positions = int(span.steps.rows.sum()) * self._consumer_id.world_size * self._consumer_id.workers
         # Tiny samples count for more, so that the lead stays within the positions that the order keeps.
-        return self._plan(span, positions * max(sample_bytes, self._lead // (2 * MAX_SPAN_POSITIONS)))
+        size = positions * max(sample_bytes, self._lead // (2 * MAX_SPAN_POSITIONS))
+        seeded = self._tables.needs_positions
+        return _Plan(
+            span, [self._table(each, span.positions(n) if seeded else None) for n, each in enumerate(span.tables)], size
+        )
 
-    def _plan(self, span: Span, size: int = 0) -> _Plan:
-        return _Plan(span, [self._table(samples) for samples in span.tables], size)
-
-    def _table(self, samples: Samples) -> PlannedTable:
+    def _table(self, samples: Samples, positions: Ints | None) -> PlannedTable:
         sources, places = self._run_order.source_numbers[samples.sources], None
         if self._assignment:
             places = np.flatnonzero(self._assignment.owns(samples.addresses >> ROW_BITS))
-            samples = samples.take(places)
-        table = PlannedTable(
-            self._block_set.columns[sources[0]], sources, places, self._block_set.needs(self._run_order, samples)
-        )
-        if self._in_place:
+            samples, positions = samples.take(places), None if positions is None else positions[places]
+        own = OwnSamples(sources if places is None else sources[places], samples.addresses, positions)
+        needs = self._block_set.needs(self._run_order, samples)
+        table = PlannedTable(self._block_set.columns[sources[0]], sources, places, own, needs)
+        if self._in_place and self._tables.may_stay_in_files(own):
             table.extents = self._in_place.rows(samples.addresses)
         return table
 
@@ -198,10 +204,12 @@ class SpanProducer(Generic[T]):
         keys, which, rows = table.needs
         if self._block_set.has_mapped_blocks:  # copied first, so that the check covers what is sent
             self._block_set.check_mapped(keys)
-            blocks = [Block(table.columns, [gather(table.columns, blocks, which, rows)])]
+            blocks = [
+                Block(table.columns, [gather(self._tables.stored(table.columns, table.own), blocks, which, rows)])
+            ]
             which, rows = np.zeros_like(which), np.arange(len(rows), dtype=np.int64)
             self._block_set.check_mapped(keys)
-        table.payload = gather_payload(table.columns, blocks, which, rows)
+        table.payload = self._tables.from_blocks(table.columns, table.own, Picked(blocks, which, rows))
 
     async def _load_and_gather(self, table: PlannedTable) -> None:
         keys, which, rows = table.needs
@@ -213,7 +221,8 @@ class SpanProducer(Generic[T]):
             if len(groups) > 1:  # too many to hold if the store has no room: keep only the wanted rows of each group
                 chosen = np.flatnonzero(np.isin(which, group))
                 places = np.searchsorted(group, which[chosen])
-                extract = await self._in_thread(partial(gather, table.columns, loaded, places, rows[chosen]))
+                stored = self._tables.stored(table.columns, table.own)
+                extract = await self._in_thread(partial(gather, stored, loaded, places, rows[chosen]))
                 loaded, rows[chosen] = [Block(table.columns, [extract])] * len(group), np.arange(len(chosen))
             for index, block in zip(group, loaded, strict=True):
                 blocks[index] = block

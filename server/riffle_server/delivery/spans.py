@@ -46,6 +46,11 @@ class Span:
     steps: StepTable = _NO_STEPS
     tables: list[Samples] = field(default_factory=list)  # one, or one for each source if each step holds one source
 
+    def positions(self, table: int) -> Ints:
+        """Of each sample in one of the tables."""
+        positions, steps = _positions(self.steps), self.steps
+        return positions[np.repeat(steps.tables, steps.rows) == table] if len(steps.tables) else positions
+
 
 class SpanCutter:
     """The endless spans of one consumer. The checkpoints after a span's steps differ only in step and position."""

@@ -99,7 +99,8 @@ class History:
             last_step, last = self._horizon(leg, member, size)
             first = int(run_order.drawn(at.mark)[member])
             for number in range(first // size, -(-last // size)):
-                for draw in sorted(run_order.order.draw_of(member, number, each) for each in addresses_in(number)):
+                draws = (run_order.order.draw_of(member, number, each) for each in addresses_in(number))
+                for draw in sorted(each for each in draws if each is not None):
                     if first <= draw < last:
                         at = self._step_of(at, member, draw, last_step)
                         yield from self._with_draw(leg, at.mark, member, draw)

@@ -98,8 +98,9 @@ class Origins:
 
     def _lay_out(self, source: int, block: int, pass_number: int) -> tuple[Layout, Ints, Ints]:
         """Also where each sequence's segments begin, and how many of each document's own tokens are packed."""
-        assert self._pack
+        pack = self._scanned.snapshots[source].reader.pack
+        assert pack
         documents = self._documents(source, block)
-        lengths = documents.packed_lengths(self._pack)
-        layout = lay_out(self._pack, lengths, self._scanned.packing_key(self._seed, source, block, pass_number))
+        lengths = documents.packed_lengths(pack)
+        layout = lay_out(pack, lengths, self._scanned.packing_key(self._seed, source, block, pass_number))
         return layout, np.append(0, np.cumsum(layout.counts)), lengths - documents.ends_with_eos

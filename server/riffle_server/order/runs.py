@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -61,6 +62,9 @@ class Runs:
         edges = np.unique(np.concatenate([self.starts, self.stops, other.starts, other.stops]))
         kept = self.contains(edges[:-1]) & ~other.contains(edges[:-1])
         return Runs.of(edges[:-1][kept], np.diff(edges)[kept])
+
+    def digest(self) -> str:
+        return hashlib.sha256(np.stack([self.starts, self.stops]).astype("<i8").tobytes()).hexdigest()
 
     @cached_property
     def _before(self) -> Ints:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, lru_cache
@@ -13,20 +13,27 @@ import numpy as np
 import pyarrow as pa
 
 from riffle import RecipeError
+from riffle._wire.columns import as_array
 from riffle_server.catalog.catalog import Found
 from riffle_server.catalog.index import records
+from riffle_server.catalog.index.row_ids import first_row_ids
 from riffle_server.catalog.index.snapshot import Snapshot
 from riffle_server.catalog.weights import Shares, Stated, Weigher
 from riffle_server.formats.schema import WRITTEN_AS_TEXT, TypeConflict, conform, join_schemas
 from riffle_server.order import constants
-from riffle_server.order.keys import hash_one, key
+from riffle_server.order.keys import Ints, hash_one, key
+from riffle_server.order.runs import NOTHING, Runs
 from riffle_server.order.shares import normalised
 from riffle_server.order.timeline import Weighting
 from riffle_server.order.window import UNSHUFFLED
 from riffle_server.recipe.values import Group, Recipe, Source
 from riffle_server.stages.columns import ColumnsStage
+from riffle_server.stages.editing.matching import written_name
+from riffle_server.stages.editing.row_set import RowSet
 from riffle_server.stages.packer import Packer, as_companion, narrowest_type, packed_schema
 from riffle_server.stages.registry import STAGES
+from riffle_server.stages.rows import ROW_ID
+from riffle_server.stages.samples import SampleContext, SampleStage
 
 
 class ScannedRecipe:
@@ -40,7 +47,16 @@ class ScannedRecipe:
         self.first_blocks = np.cumsum([0, *(len(snapshot.block_samples) for snapshot in self.snapshots)])
         self.shares = self._each_in_turn() if evaluation else self.weigher.shares()
         self.schedule = [] if evaluation else [(entry.at, self.weigher.shares(entry)) for entry in recipe.schedule]
-        self.notes = [*found.notes]
+        self.sample_stages = list(_sample_stages(found))
+        self.makes_fillers = any(stage.makes_fillers for stage in self.sample_stages)
+        self.withheld = [
+            Runs.union(stage.withheld(source) for stage in self.sample_stages) if self.sample_stages else NOTHING
+            for source in range(len(self.sources))
+        ]
+        self._shards = {each.key: each for each in found.shards}
+        loaded = (each.value for by_source in found.loaded.values() for each in by_source.values())
+        self._row_sets = {each.file: each.storage for each in loaded if isinstance(each, RowSet)}
+        self.notes = [*found.notes, *(note for stage in self.sample_stages for note in stage.notes)]
         if self.shares.left_out:
             self.notes.append(
                 f"Left out, because `where` or `splits` leaves no rows: {', '.join(self.shares.left_out)}."
@@ -54,7 +70,38 @@ class ScannedRecipe:
             self.recipe, name="", top=_without_places(self.recipe.top), notes=(), accept_changes=frozenset()
         )
         fingerprints = [snapshot.fingerprint.hex() for snapshot in self.snapshots]
-        return bytes.fromhex(records.digest_of(recipe, self.split, self.evaluation, fingerprints))
+        edits = [self.edits_digest.hex()] if self.edits_digest else []
+        return bytes.fromhex(records.digest_of(recipe, self.split, self.evaluation, fingerprints, *edits))
+
+    @cached_property
+    def edits_digest(self) -> bytes:
+        """Of what shapes batches besides the recipe and the snapshots, such as the rows of a ban. It may be empty."""
+        digests = [stage.digest for stage in self.sample_stages if stage.digest is not None]
+        return bytes.fromhex(records.digest_of(digests))[:8] if digests else b""
+
+    def changed_row_set(self) -> str | None:
+        """The path of one that has been written to since it was read."""
+        now = ((file, storage.stat(file.path)) for file, storage in self._row_sets.items())
+        return next((file.path for file, found in now if found is None or found.version != file.version), None)
+
+    @cached_property
+    def first_row_ids(self) -> Ints:
+        """For each block of rows: the ID of its first, if the others follow and none is withheld.
+
+        Other blocks have -1 here, and the column ROW_ID.
+        """
+        found = []
+        for snapshot, withheld in zip(self.snapshots, self.withheld, strict=True):
+            firsts = first_row_ids(snapshot.part_rows, snapshot.reader.blocks)[snapshot.block_numbers]
+            found.append(np.where(withheld.count(firsts, firsts + snapshot.block_samples), -1, firsts))
+        return np.concatenate(found)
+
+    @cached_property
+    def shard_names(self) -> tuple[pa.Array, Ints]:
+        """Those of all sources, and where each source's begin."""
+        own = [self._shards[source.key] for source in self.sources]
+        names = [written_name(name) for each in own for name in each.names[: len(each.rows)]]
+        return pa.array(names, pa.string()), np.cumsum([0, *(len(each.rows) for each in own)])
 
     def window(self, source: int) -> int:
         """The blocks that a source's shuffle holds at once, in a run that starts now."""
@@ -101,24 +148,31 @@ class ScannedRecipe:
 
     def read(self, source: int, block: int, columns: pa.Schema, packing_key: int | None) -> Iterator[pa.RecordBatch]:
         """A block's samples, with those of `columns` that its source has."""
-        snapshot, pack = self.snapshots[source], self.recipe.pack
+        snapshot, pack, withheld = self.snapshots[source], self.snapshots[source].reader.pack, self.withheld[source]
         number = int(snapshot.block_numbers[block])
         if pack is None:
             own = set(snapshot.schema.names)
             schema = pa.schema(field for field in columns if field.name in own)
-            return (conform(batch, schema) for batch in self._rows(source, block, self.is_mapped(source)))
+            rows: Iterable[tuple[Ints, pa.RecordBatch]] = self._rows(source, block, self.is_mapped(source))
+            if self.first_row_ids[self.first_blocks[source] + block] >= 0:
+                return (conform(batch, schema) for _, batch in rows)
+            marked = ((np.where(withheld.contains(ids), ~ids, ids), batch) for ids, batch in rows)
+            return (conform(batch, schema).append_column(ROW_ID, as_array(ids)) for ids, batch in marked)
         # A small source may make thousands of passes, and each packs anew.
         small = len(snapshot.block_samples) == 1 and snapshot.size <= constants.BLOCK_BYTES
         rows = self._small_source_rows(source) if small else self._rows(source, block, False)
-        return Packer(pack, snapshot.reader.eos, columns).pack(rows, snapshot.reader.unfinished(number), packing_key)
+        ids, batches = zip(*rows, strict=True)
+        holes = withheld.contains(np.concatenate(ids)) if withheld else None
+        packer = Packer(pack, snapshot.reader.eos, columns)
+        return packer.pack(batches, snapshot.reader.unfinished(number), packing_key, holes)
 
-    def _rows(self, source: int, block: int, mapped: bool) -> Iterator[pa.RecordBatch]:
+    def _rows(self, source: int, block: int, mapped: bool) -> Iterator[tuple[Ints, pa.RecordBatch]]:
         snapshot = self.snapshots[source]
         names = (
             (snapshot.token_column or "", *snapshot.companions) if self.recipe.pack else tuple(snapshot.schema.names)
         )
-        for arrays in snapshot.reader.rows(int(snapshot.block_numbers[block]), names, mapped):
-            yield pa.RecordBatch.from_arrays(arrays, names)
+        for ids, arrays in snapshot.reader.rows(int(snapshot.block_numbers[block]), names, mapped):
+            yield ids, pa.RecordBatch.from_arrays(arrays, names)
 
     @cached_property
     def _all_columns(self) -> list[pa.Schema]:
@@ -168,6 +222,13 @@ class ScannedRecipe:
         empty = tuple(source.name for source, size in zip(self.sources, sizes, strict=True) if not size)
         asked = tuple(normalised([Fraction(size) for size in sizes]))
         return Shares(asked, Weighting(tuple(sizes)), (Stated(0.0, b""),) * len(sizes), empty)
+
+
+def _sample_stages(found: Found) -> Iterator[SampleStage[Any]]:
+    for kind in STAGES:
+        if issubclass(kind, SampleStage) and any(kind.of(source) is not None for source in found.sources):
+            schemas = [snapshot.schema for snapshot in found.snapshots]
+            yield kind(SampleContext(found.sources, schemas, found.shards, found.loaded[kind.key]))
 
 
 def _in_yaml(name: str) -> str:

@@ -18,7 +18,7 @@ from riffle_server.native import address_of, copy_ranges
 from riffle_server.order.keys import Ints
 from riffle_server.recipe.values import Pack
 from riffle_server.stages.pack_layout import Layout, lay_out, packed_lengths, width
-from riffle_server.stages.rows import TOKENS
+from riffle_server.stages.rows import TOKENS, Mask
 
 Numbers = npt.NDArray[Any]
 _MASKS = ("loss_mask", "attention_mask")  # where one is absent, every token counts
@@ -92,8 +92,13 @@ class Packer:
         self._dtypes = {each.name: dtype_of(each.type.value_type) for each in schema if each.name != SEGMENT_LENGTHS}
         self._at_once = max(1, READ_BATCH_BYTES // (width(pack) * sum(each.itemsize for each in self._dtypes.values())))
 
-    def pack(self, batches: Iterable[pa.RecordBatch], unfinished: Ints, key: int | None) -> Iterator[pa.RecordBatch]:
-        """The first column of each batch holds the tokens. The documents numbered in `unfinished` get no `eos`."""
+    def pack(
+        self, batches: Iterable[pa.RecordBatch], unfinished: Ints, key: int | None, withheld: Mask | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        """The first column of each batch holds the tokens. The documents numbered in `unfinished` get no `eos`.
+
+        Those that are `withheld` keep their places, which are filled with padding.
+        """
         columns = {name: _Column(dtype) for name, dtype in self._dtypes.items()}
         all_lengths = []
         for batch in batches:
@@ -113,9 +118,9 @@ class Packer:
             counts = layout.counts[first : first + self._at_once]
             segments = slice(edges[first], edges[first + len(counts)])
             part = Layout(layout.documents[segments], layout.starts[segments], layout.lengths[segments], counts)
-            yield self._copy(columns, part, lengths - ends_with_eos)
+            yield self._copy(columns, part, lengths - ends_with_eos, withheld)
 
-    def _copy(self, columns: dict[str, _Column], layout: Layout, stored: Ints) -> pa.RecordBatch:
+    def _copy(self, columns: dict[str, _Column], layout: Layout, stored: Ints, withheld: Mask | None) -> pa.RecordBatch:
         # Each segment is three ranges, any of which may be empty: its stored values, its eos, the padding after it.
         documents, starts, lengths, counts = layout
         offsets = np.append(0, np.cumsum(counts))
@@ -123,6 +128,10 @@ class Packer:
         sizes[:, 0] = np.minimum(lengths, stored[documents] - starts)
         sizes[:, 1] = lengths - sizes[:, 0]
         sizes[offsets[1:] - 1, 2] = width(self._pack) - np.add.reduceat(lengths, offsets[:-1])
+        if withheld is not None:
+            holes = withheld[documents]
+            sizes[holes, 2] += lengths[holes]
+            sizes[holes, :2], lengths = 0, np.where(holes, -lengths, lengths)
         arrays = []
         for name, column in columns.items():
             size = column.dtype.itemsize

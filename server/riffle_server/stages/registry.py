@@ -12,5 +12,6 @@ _NAMES = (
     "tokenize:TokenizeStage",
     "columns:ColumnsStage",
     "pack:PackStage",
+    "editing.ban:BanStage",
 )
 STAGES: tuple[type[Stage[Any]], ...] = tuple(resolve_name(f"{__package__}.{name}") for name in _NAMES)

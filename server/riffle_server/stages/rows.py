@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,31 @@ from riffle_server.order.keys import Ints
 
 TOKENS = "input_ids"
 Mask = npt.NDArray[np.bool_]
+
+# A row's ID names it within its source: the number of its shard, and below that its number in the shard.
+_ROW_NUMBER_BITS = 39
+MOST_ROWS = (1 << _ROW_NUMBER_BITS) - 1
+ROW_ID = "riffle.row_id"  # a column of blocks that clients never get. A row that is withheld has ~ID there
+
+
+def row_ids(shards: Ints | int, numbers: Ints) -> Ints:
+    return (shards << _ROW_NUMBER_BITS) + numbers
+
+
+def shards_and_rows(ids: Ints) -> tuple[Ints, Ints]:
+    return ids >> _ROW_NUMBER_BITS, ids & MOST_ROWS
+
+
+class SourceShards(NamedTuple):
+    """All shards of a source. Those that the stream reads come first, by their numbers, and only they have `rows`."""
+
+    key: str
+    name: str
+    names: Sequence[str]
+    paths: Sequence[str]
+    rows: Sequence[int]
+
+
 _SLICE_BYTES = 2 << 20
 
 

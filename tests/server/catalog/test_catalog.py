@@ -48,7 +48,7 @@ def bytes_read(monkeypatch):
 
 def values(snapshot, name):
     blocks = (snapshot.reader.rows(block, (name,)) for block in snapshot.block_numbers)
-    return [value for block in blocks for [array] in block for value in array.to_pylist()]
+    return [value for block in blocks for _, [array] in block for value in array.to_pylist()]
 
 
 def write_hdf5(path, columns, **options):

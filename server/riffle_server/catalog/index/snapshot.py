@@ -15,10 +15,12 @@ from riffle_server.catalog.index.blocks import Blocks
 from riffle_server.catalog.index.disagreements import disagreements
 from riffle_server.catalog.index.parts import Part, ShardParts
 from riffle_server.catalog.index.pieces import PieceReader
+from riffle_server.catalog.index.row_ids import PartRows, part_rows
 from riffle_server.formats.base import TokenFormat
 from riffle_server.order.keys import Ints
 from riffle_server.recipe.values import Pack
 from riffle_server.stages.pack_layout import packed_lengths
+from riffle_server.stages.rows import row_ids
 from riffle_server.storage.access import remote_protocol
 from riffle_server.storage.cache.cache import Cache
 
@@ -34,6 +36,10 @@ class Documents(NamedTuple):
     lengths: Ints  # stored tokens; 0 unless tokens are counted
     ends_with_eos: Ints
 
+    @property
+    def ids(self) -> Ints:
+        return row_ids(self.shards, self.rows)
+
     def packed_lengths(self, pack: Pack) -> Ints:
         return packed_lengths(pack, self.lengths, self.ends_with_eos)
 
@@ -48,15 +54,22 @@ class BlockReader:
     cache: Cache
 
     @property
+    def pack(self) -> Pack | None:
+        """The source's own options. Those of the recipe are right only in what all sources share."""
+        packing = self.pieces.pipeline.packing
+        return packing.options if packing else None
+
+    @property
     def eos(self) -> int | None:
         """What packing appends to each document."""
         packing = self.pieces.pipeline.packing
         return packing.eos if packing else None
 
-    def rows(self, block: int, columns: tuple[str, ...], mapped: bool = False) -> Iterator[list[pa.Array]]:
+    def rows(self, block: int, columns: tuple[str, ...], mapped: bool = False) -> Iterator[tuple[Ints, list[pa.Array]]]:
+        """The IDs of some rows at a time, and their columns."""
         for shard, part in self.blocks.parts_of(block):
-            for _, arrays in self.shards[shard].read(self.cache, part, columns, mapped):
-                yield arrays
+            for numbers, arrays in self.shards[shard].read(self.cache, part, columns, mapped):
+                yield row_ids(shard, numbers), arrays
 
     def unfinished(self, block: int) -> Ints:
         """The places in the block of documents that go on in another part."""
@@ -103,6 +116,7 @@ class Snapshot:
     companions: tuple[str, ...]  # columns that are packed with the tokens
     tokenized_bytes: int
     damage: tuple[str, ...]  # why each shard that `on_error: skip` leaves out is left out
+    too_long: int | None = None  # documents that no sequence holds; None where their lengths were not read
 
     @cached_property
     def samples(self) -> int:
@@ -111,6 +125,10 @@ class Snapshot:
     @cached_property
     def rows(self) -> int:
         return int(self.reader.blocks.rows.sum() - self.reader.blocks.unfinished.sum())
+
+    @cached_property
+    def part_rows(self) -> PartRows:
+        return part_rows(self.reader.shards, self.reader.blocks)
 
     @property
     def token_column(self) -> str | None:

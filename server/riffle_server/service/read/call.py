@@ -130,6 +130,11 @@ class ReadCall:
         state = self._state
         job, stream, warnings = await self._open(located, request)
         run_order, mark = stream.run_order, stream.mark
+        if run_order.scanned_recipe.makes_fillers and pb.FEATURE_FILLERS_ANYWHERE not in request.understands:
+            raise RecipeError(
+                f"recipe {run_order.scanned_recipe.recipe.name!r} can give fillers anywhere in a batch, as `ban` does, "
+                "and this client would take them for samples. Upgrade it: pip install --upgrade riffle-data"
+            )
         consumer_id = ConsumerId(
             request.rank, request.world_size, request.worker, max(request.workers, 1), request.last == pb.LAST_PAD
         )
@@ -139,13 +144,15 @@ class ReadCall:
         window = state.run_ahead.flow_window(stream, consumer_id, is_local)
         slots = self._shared_slots(window) if is_local and not window.is_large else None
         packager = Packager(stream, GATHERERS, slots)
-        producer = self._producer = SpanProducer(state.blocks, run_order, mark, consumer_id, packager.package)
+        with_origins = pb.FEATURE_ORIGINS in request.understands
+        producer = SpanProducer(state.blocks, run_order, mark, consumer_id, packager.package, with_origins)
+        self._producer = producer
         self._cleanup.callback(producer.close)
 
         with state.run_ahead.offering(window):
             opened = await self._quickly(partial(_describe, stream))
             opened.MergeFrom(pb.Opened(job=job.name, replica=state.replica, span_steps=window.span_steps))
-            opened.MergeFrom(pb.Opened(warnings=warnings, shared_memory=slots and slots.offer))
+            opened.MergeFrom(pb.Opened(warnings=warnings, shared_memory=slots.offer if slots else None))
             await self._replies.send(opened=opened)
             offsets = slots.offsets if slots else ()
             self._protocol.opened(Terms(state.replica, window.depth, not window.is_large, offsets, _fetchable(stream)))
@@ -243,6 +250,7 @@ def _describe(stream: StreamState) -> pb.Opened:
     opened = pb.Opened(
         checkpoint=run_order.checkpoint(stream.mark, stream.anchor),
         identity=scanned_recipe.identity,
+        edits_digest=scanned_recipe.edits_digest,
         epoch_steps=run_order.epoch_steps(stream.mark),
         warnings=[sendable(text) for text in (*scanned_recipe.notes, *stream.warnings)],
         seed_key=key(run_order.rules.seed, "sample"),
