@@ -32,6 +32,8 @@ CASES = {
     "split_by_column": ({}, SHARES | {"split_by": {"column": "id"}}),
     "split_by_field_of_json": ({}, SHARES | {"split_by": {"column": "meta.user"}}),
     "special_tokens": ({"columns": ["text"]}, {"special_tokens": True, "pack": {"length": 16}}),
+    "limit": ({"limit": 40}, {}),
+    "limit_as_share": ({"limit": "15%", "where": [["id", ">=", 20]]}, SHARES),
 }
 
 

@@ -12,7 +12,7 @@ from tests.promises.test_streams import last_checkpoint, run
 
 pytestmark = pytest.mark.usefixtures("private_server")
 
-CASES = [("content", None), ({"column": "user"}, None), ({"column": "meta.name"}, None)]
+CASES = [("content", None), ("content", "40%"), ({"column": "user"}, 17), ({"column": "meta.name"}, None)]
 
 
 def write_rows(folder, rng):

@@ -8,6 +8,7 @@ from riffle_server.stages.base import Stage
 _NAMES = (
     "splits:SplitsStage",
     "where:WhereStage",
+    "limit:LimitStage",
     "template:TemplateStage",
     "tokenize:TokenizeStage",
     "columns:ColumnsStage",
