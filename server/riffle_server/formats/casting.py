@@ -48,7 +48,7 @@ def _nulls_of(array: pa.Array) -> pa.Array | None:
 
 
 def _fixed_items(array: pa.Array) -> pa.Array:
-    """The items of fixed-size lists, with the places that null lists take up."""
+    """The items of fixed-size lists, including those under null lists."""
     size = array.type.list_size
     return array.values.slice(array.offset * size, len(array) * size)
 
@@ -74,11 +74,8 @@ def _convert_structs(array: pa.Array, target: pa.DataType) -> pa.Array:
 
 def _convert_lists(array: pa.Array, target: pa.DataType) -> pa.Array:
     if types.is_fixed_size_list(target):
-        array = (
-            array
-            if types.is_fixed_size_list(array.type)
-            else array.cast(pa.list_(array.type.value_field, target.list_size))
-        )
+        if not types.is_fixed_size_list(array.type):
+            array = array.cast(pa.list_(array.type.value_field, target.list_size))
         if array.type.list_size != target.list_size:
             raise pa.ArrowInvalid("its lists have another length")
         items = convert(_fixed_items(array), target.value_type)
@@ -105,7 +102,7 @@ def _convert_scalars(array: pa.Array, target: pa.DataType) -> pa.Array:
     if types.is_nested(source) or types.is_nested(target) or _family(source) != _family(target):
         raise pa.ArrowInvalid("the two hold different kinds of value")
     converted = array.cast(target)
-    # Arrow checks the ranges of integers and times, but rounds floats and decimals without a word.
+    # Arrow checks the ranges of integers and times, but rounds floats and decimals silently.
     widened = types.is_floating(source) and types.is_floating(target) and source.bit_width < target.bit_width
     may_round = not widened and (types.is_floating(source) or (types.is_decimal(source) and types.is_floating(target)))
     if may_round and not converted.cast(source).equals(array):

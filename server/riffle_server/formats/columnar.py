@@ -82,8 +82,17 @@ def typed_as(schema: pa.Schema, batch: pa.RecordBatch) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))
 
 
+def nested_types(kind: pa.DataType) -> Iterator[pa.DataType]:
+    """The type and all that are nested in it, depth first. An extension type counts as its storage."""
+    while isinstance(kind, pa.BaseExtensionType):
+        kind = kind.storage_type
+    yield kind
+    for child in range(kind.num_fields):
+        yield from nested_types(kind.field(child).type)
+
+
 def is_list_of_numbers(kind: pa.DataType) -> bool:
-    """Whether these are lists of numbers, to any depth, whose type leaves some length open."""
+    """Whether these are lists of numbers, to any depth, with at least one level of variable length."""
     open_length = False
     while pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
         open_length = open_length or not pa.types.is_fixed_size_list(kind)
@@ -92,11 +101,7 @@ def is_list_of_numbers(kind: pa.DataType) -> bool:
 
 
 def with_values_per_row(schema: pa.Schema, counts: Mapping[str, int]) -> pa.Schema:
-    return pa.schema(
-        [
-            field.with_metadata({**(field.metadata or {}), VALUES_PER_ROW: str(counts[field.name])})
-            if field.name in counts
-            else field
-            for field in schema
-        ]
-    )
+    def marked(field: pa.Field) -> pa.Field:
+        return field.with_metadata({**(field.metadata or {}), VALUES_PER_ROW: str(counts[field.name])})
+
+    return pa.schema(marked(field) if field.name in counts else field for field in schema)

@@ -52,9 +52,9 @@ def check_format(format: Format, path: str | os.PathLike[str], expected_rows: It
     _check_scan(scan)
     pieces = [scan.piece(index) for index in range(len(scan.pieces))]
     parts = [_read(format, shard, scan, piece, scan.schema.names) for piece in pieces]
-    _check_rows([row for part in parts for row in part], list(expected_rows))
-
-    _check_row_offsets(format, shard, scan, [row for part in parts for row in part])
+    rows = [row for part in parts for row in part]
+    _check_rows(rows, list(expected_rows))
+    _check_row_offsets(format, shard, scan, rows)
     _check_cached(format, copy, scan, pieces, parts)
     for name in scan.schema.names:
         for piece, part in zip(pieces[:2], parts, strict=False):
@@ -71,11 +71,11 @@ def check_format(format: Format, path: str | os.PathLike[str], expected_rows: It
 @dataclass(slots=True)
 class _Fault:
     kind: type[RiffleError]
-    good_reads: int  # before it strikes
+    good_reads: int  # that succeed first
 
 
 class _Copy(RangedFile):
-    """A file in another store, which only `File` can reach. Nothing that was remembered of another applies to it."""
+    """A file in another store, which only `File` can reach. Its version is new, so no memo applies to it."""
 
     def __init__(self, name: str, data: pa.Buffer, fault: _Fault | None) -> None:
         super().__init__(FileInfo(f"contract://copy/{name}", len(data), os.urandom(8).hex(), 0.0))

@@ -21,6 +21,7 @@ from riffle_server.formats.columnar import (
     damaged,
     is_list_of_numbers,
     join_groups,
+    nested_types,
     reporting_damage,
     stable_schema,
     typed_as,
@@ -39,8 +40,8 @@ class Arrow(Format):
         file = shard.file
         with reporting_damage(file, KIND, struct.error):
             contents = contents_of(file)
-            opening = _opening(file, *contents.schema_range, contents.has_footer)
-            stored = pa.ipc.open_stream(opening).schema
+            schema_bytes = _schema_bytes(file, *contents.schema_range, contents.has_footer)
+            stored = pa.ipc.open_stream(schema_bytes).schema
             schema = stable_schema(file, stored)
             tally = _Tally(file, schema)
             for message in contents.messages:
@@ -62,11 +63,11 @@ class Arrow(Format):
         )
         with reporting_damage(file, KIND, struct.error):
             schema_start, schema_stop = scan.details["schema"]
-            opening = _opening(file, schema_start, schema_stop, scan.details["footer"])
-            stream = _Chain([opening, *_dictionaries(file, scan, piece), file.read(piece.start, piece.stop)])
+            schema_bytes = _schema_bytes(file, schema_start, schema_stop, scan.details["footer"])
+            stream = _Chain([schema_bytes, *_dictionaries(file, scan, piece), file.read(piece.start, piece.stop)])
             batches = list(pa.ipc.open_stream(pa.PythonFile(stream, mode="r"), options=options))
             for batch in batches:
-                batch.validate(full=True)  # Arrow trusts what it reads, and the engine copies by these offsets
+                batch.validate(full=True)  # Arrow trusts what it reads, and rows are copied by these offsets
             rows = sum(batch.num_rows for batch in batches)
             if rows != piece.rows:
                 raise damaged(file, KIND, f"batches that should hold {piece.rows:,} rows hold {rows:,}")
@@ -77,13 +78,13 @@ class Arrow(Format):
                 yield from table.combine_chunks().to_batches()
 
 
-def _kept(file: File, start: int, stop: int) -> pa.Buffer:
+def _read_memoized(file: File, start: int, stop: int) -> pa.Buffer:
     """Bytes that many pieces need."""
     return file.memo(f"arrow bytes {start} {stop}", partial(file.read, start, stop), len)
 
 
-def _opening(file: File, start: int, stop: int, is_footer: bool) -> pa.Buffer:
-    stored = _kept(file, start, stop)
+def _schema_bytes(file: File, start: int, stop: int, is_footer: bool) -> pa.Buffer:
+    stored = _read_memoized(file, start, stop)
     return pa.py_buffer(schema_message(stored.to_pybytes())) if is_footer else stored
 
 
@@ -95,7 +96,7 @@ def _dictionaries(file: File, scan: Scan, piece: Piece) -> list[pa.Buffer]:
             if not extends:
                 in_force[dictionary] = []
             in_force.setdefault(dictionary, []).append((start, stop))
-    return [_kept(file, *span) for span in sorted(span for spans in in_force.values() for span in spans)]
+    return [_read_memoized(file, *span) for span in sorted(span for spans in in_force.values() for span in spans)]
 
 
 class _Chain:
@@ -127,8 +128,8 @@ class _Tally:
         self.dictionaries: list[list[int]] = []  # start, stop, ID, whether it extends
         self._file = file
         self._runs: list[list[tuple[int, int, int, int]]] = []  # adjacent batches: start, stop, rows, size
-        self._entry_bytes: dict[int, int] = {}  # the mean value of each dictionary, which a row will be given
-        edges = [0, *accumulate(_node_count(field.type) for field in schema)]
+        self._entry_bytes: dict[int, int] = {}  # of each dictionary's mean value, which decoding adds to every row
+        edges = [0, *accumulate(len(list(nested_types(field.type))) for field in schema)]
         self._node_count = edges[-1]
         self._list_nodes = {
             field.name: slice(*nodes)
@@ -162,9 +163,3 @@ class _Tally:
             starts, stops, rows, sizes = zip(*run, strict=True)
             for piece in join_groups(rows, sizes):
                 yield piece._replace(start=starts[piece.start], stop=stops[piece.stop - 1])
-
-
-def _node_count(kind: pa.DataType) -> int:
-    if isinstance(kind, pa.BaseExtensionType):
-        return _node_count(kind.storage_type)
-    return 1 + sum(_node_count(kind.field(child).type) for child in range(kind.num_fields))

@@ -23,8 +23,8 @@ _SCHEMA, _DICTIONARY, _RECORD_BATCH = 1, 2, 3
 _CONTINUATION = -1
 _MAX_HEADER_BYTES = 64 << 20
 _MAX_ROWS_WITHOUT_BYTES = 1 << 24  # columns that are all null have rows but no buffers
-_GLANCE_BYTES = 4 << 10
-_STRIDE_BYTES = 1 << 20
+_SMALL_READ_BYTES = 4 << 10
+_LARGE_READ_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,74 +49,74 @@ class Contents:
 
 def contents_of(file: File) -> Contents:
     """Damage can also show as a struct.error, here or while the messages are listed."""
-    window = _Window(file)
-    magic = window.read(0, min(file.size, len(FILE_MAGIC)))
+    reader = _ReadAhead(file)
+    magic = reader.read(0, min(file.size, len(FILE_MAGIC)))
     if magic.startswith(b"FEA1"):
         raise DataError(f"{file.path} is a Feather file of version 1. Write it again as version 2, today's default.")
     if magic != FILE_MAGIC:
-        header, body = _header(window, 0)
+        header, body = _header(reader, 0)
         if header is None or header.number(1, "B") != _SCHEMA:
             raise damaged(file, KIND, "it does not start with a schema")
-        return Contents((0, body), False, _walk(window, body))
+        return Contents((0, body), False, _stream_messages(reader, body))
 
     stop = file.size - 4 - len(FILE_MAGIC)
-    length, magic = struct.unpack("<i6s", window.read(stop, file.size))
+    length, magic = struct.unpack("<i6s", reader.read(stop, file.size))
     if magic != FILE_MAGIC or not 0 < length <= _MAX_HEADER_BYTES:
         raise damaged(file, KIND, "it does not end in a footer, so it was cut short")
-    footer = _Table.root(window.read(stop - length, stop))
+    footer = _FlatTable.root(reader.read(stop - length, stop))
     starts = [start for field in (2, 3) for start, _, _ in footer.structs(field, "qqq")]
-    return Contents((stop - length, stop), True, _visit(window, starts))
+    return Contents((stop - length, stop), True, _file_messages(reader, starts))
 
 
 def schema_message(footer: bytes) -> bytes:
     """A stream's first message, made by pointing a Message table at the schema inside a file's footer."""
-    table = _Table.root(footer)
+    table = _FlatTable.root(footer)
     root_and_vtable = struct.pack("<I5H2x", 16, 10, 12, 4, 6, 8)
     message = struct.pack("<ihBxI4x", 12, table.number(0, "h"), _SCHEMA, 8 + table.child(1).position)
     content = root_and_vtable + message + footer + bytes(-len(footer) % 8)
     return struct.pack("<ii", _CONTINUATION, len(content)) + content
 
 
-def _walk(window: _Window, start: int) -> Iterator[Message]:
-    file = window.file
+def _stream_messages(reader: _ReadAhead, start: int) -> Iterator[Message]:
+    file = reader.file
     while start < file.size:
-        header, body = _header(window, start)
+        header, body = _header(reader, start)
         if header is None:
             if body != file.size:
                 raise damaged(file, KIND, f"{file.size - body:,} bytes follow the end of its stream")
             return
-        message = _message(window, start, header, body)
+        message = _message(reader, start, header, body)
         yield message
         start = message.stop
     raise damaged(file, KIND, "its stream has no end marker, so it was cut short or is still being written")
 
 
-def _visit(window: _Window, starts: list[int]) -> Iterator[Message]:
+def _file_messages(reader: _ReadAhead, starts: list[int]) -> Iterator[Message]:
     for start in starts:
-        header, body = _header(window, start)
+        header, body = _header(reader, start)
         if header is None:
-            raise damaged(window.file, KIND, f"its footer lists a batch at byte {start:,}, where there is none")
-        yield _message(window, start, header, body)
+            raise damaged(reader.file, KIND, f"its footer lists a batch at byte {start:,}, where there is none")
+        yield _message(reader, start, header, body)
 
 
-def _header(window: _Window, start: int) -> tuple[_Table | None, int]:
+def _header(reader: _ReadAhead, start: int) -> tuple[_FlatTable | None, int]:
     """The header of the message at `start` (None for the end marker), and where it ends."""
-    (length,) = struct.unpack("<i", window.read(start, start + 4))
+    (length,) = struct.unpack("<i", reader.read(start, start + 4))
     if length == _CONTINUATION:  # absent before Arrow 0.15
         start += 4
-        (length,) = struct.unpack("<i", window.read(start, start + 4))
+        (length,) = struct.unpack("<i", reader.read(start, start + 4))
     if not 0 <= length <= _MAX_HEADER_BYTES:
-        raise damaged(window.file, KIND, f"no message starts at byte {start:,}")
+        raise damaged(reader.file, KIND, f"no message starts at byte {start:,}")
     stop = start + 4 + length
-    return _Table.root(window.read(start + 4, stop)) if length else None, stop
+    return _FlatTable.root(reader.read(start + 4, stop)) if length else None, stop
 
 
-def _message(window: _Window, start: int, header: _Table, body: int) -> Message:
-    file, kind = window.file, header.number(1, "B")
+def _message(reader: _ReadAhead, start: int, header: _FlatTable, body: int) -> Message:
+    file, kind = reader.file, header.number(1, "B")
     stop = body + header.number(3, "q")
     if kind not in (_DICTIONARY, _RECORD_BATCH) or stop < body:
         raise damaged(file, KIND, f"the message at byte {start:,} is not a batch")
-    window.require(body, stop)
+    reader.require(body, stop)
     content = header.child(2)
     batch = content.child(1) if kind == _DICTIONARY else content
 
@@ -125,7 +125,7 @@ def _message(window: _Window, start: int, header: _Table, body: int) -> Message:
         if length and not body <= body + offset < body + offset + length <= stop:
             raise damaged(file, KIND, f"the batch at byte {start:,} has a buffer outside its body")
         if length and batch.has(3):  # a compressed buffer starts with its full length, or -1 if left as it was
-            (full,) = struct.unpack("<q", window.read(body + offset, body + offset + 8))
+            (full,) = struct.unpack("<q", reader.read(body + offset, body + offset + 8))
             length = full if full >= 0 else length
         size += length
     rows = batch.number(0, "q")
@@ -138,8 +138,8 @@ def _message(window: _Window, start: int, header: _Table, body: int) -> Message:
     return Message(start, stop, rows, size, batch.structs(1, "qq"), None, False)
 
 
-class _Window:
-    """Small reads, fetched a stride at a time while they follow each other closely."""
+class _ReadAhead:
+    """Answers small reads from a buffer, which is filled further ahead while they follow each other closely."""
 
     def __init__(self, file: File) -> None:
         self.file = file
@@ -155,13 +155,13 @@ class _Window:
         self.require(start, stop)
         end = self._start + len(self._bytes)
         if start < self._start or stop > end:
-            near = self._bytes and self._start <= start <= end + 8 * _GLANCE_BYTES
-            ahead = min(self.file.size, start + (_STRIDE_BYTES if near else _GLANCE_BYTES))
+            near = self._bytes and self._start <= start <= end + 8 * _SMALL_READ_BYTES
+            ahead = min(self.file.size, start + (_LARGE_READ_BYTES if near else _SMALL_READ_BYTES))
             self._start, self._bytes = start, self.file.read(start, max(stop, ahead)).to_pybytes()
         return self._bytes[start - self._start : stop - self._start]
 
 
-class _Table:
+class _FlatTable:
     """A FlatBuffers table. Reading outside its bytes is a struct.error."""
 
     def __init__(self, data: bytes, position: int) -> None:
@@ -170,7 +170,7 @@ class _Table:
         self._vtable = position - self._unpack("i", position)
 
     @classmethod
-    def root(cls, data: bytes) -> _Table:
+    def root(cls, data: bytes) -> _FlatTable:
         return cls(data, struct.unpack_from("<I", data)[0])
 
     def has(self, field: int) -> bool:
@@ -180,8 +180,8 @@ class _Table:
         offset = self._offset(field)
         return self._unpack(code, self.position + offset) if offset else 0
 
-    def child(self, field: int) -> _Table:
-        return _Table(self._data, self._target(field))
+    def child(self, field: int) -> _FlatTable:
+        return _FlatTable(self._data, self._target(field))
 
     def structs(self, field: int, codes: str) -> list[tuple[Any, ...]]:
         if not self.has(field):

@@ -20,6 +20,7 @@ from riffle_server.formats.columnar import (
     HUGE_PIECE_BYTES,
     damaged,
     join_groups,
+    nested_types,
     reporting_damage,
     stable_schema,
     typed_as,
@@ -99,7 +100,7 @@ def _read_whole(
 ) -> Iterator[pa.RecordBatch]:
     starts, stops = (edges[groups][:, leaves].ravel().tolist() for edges in (footer.starts, footer.stops))
     # Each row group has a dictionary of its own, and together they may not fit the type of the indices.
-    apart = len(groups) > 1 and any(_has_dictionary(kind) for kind in footer.schema.types)
+    apart = len(groups) > 1 and any(map(pa.types.is_dictionary, nested_types(pa.struct(footer.schema))))
     with _reader(_Source(file, _join_ranges(starts, stops)), footer, 0, unit) as reader:
         for run in [[group] for group in groups] if apart else [groups]:
             table = reader.read_row_groups(run, column_indices=leaves, use_threads=False)
@@ -107,7 +108,7 @@ def _read_whole(
 
 
 def _check_text(file: File, batch: pa.RecordBatch) -> None:
-    """Arrow takes a writer's word that a column is UTF-8."""
+    """Arrow does not check that a column which is marked as text is UTF-8."""
     for field, column in zip(batch.schema, batch.columns, strict=True):
         if _has_text(field.type):
             try:
@@ -120,17 +121,8 @@ def _check_text(file: File, batch: pa.RecordBatch) -> None:
 
 
 def _has_text(kind: pa.DataType) -> bool:
-    if isinstance(kind, pa.BaseExtensionType):
-        return _has_text(kind.storage_type)
-    if pa.types.is_dictionary(kind):
-        return _has_text(kind.value_type)
-    children = (kind.field(child).type for child in range(kind.num_fields))
-    return kind in (pa.string(), pa.large_string(), pa.string_view()) or any(map(_has_text, children))
-
-
-def _has_dictionary(kind: pa.DataType) -> bool:
-    children = (kind.field(child).type for child in range(kind.num_fields))
-    return pa.types.is_dictionary(kind) or any(map(_has_dictionary, children))
+    values = (each.value_type if pa.types.is_dictionary(each) else each for each in nested_types(kind))
+    return any(each in (pa.string(), pa.large_string(), pa.string_view()) for each in values)
 
 
 def _stream(file: File, footer: Footer, groups: list[int], leaves: list[int], unit: str) -> Iterator[pa.RecordBatch]:
@@ -173,7 +165,7 @@ def _reader(source: _Source, footer: Footer, buffer_size: int, int96_unit: str) 
 
 
 class _Source:
-    """The file as Arrow wants it. Reads within the `fetched` ranges are views; any other is a request."""
+    """A file object for Arrow. Reads within the `fetched` ranges are views; any other is a request."""
 
     closed = False
 

@@ -41,7 +41,7 @@ _COLUMNS, _ROWS = 1, 3  # RowGroup
 _METADATA = 3  # ColumnChunk
 _VALUES, _UNCOMPRESSED, _COMPRESSED, _DATA_PAGE, _DICTIONARY_PAGE = 5, 6, 7, 9, 11  # ColumnMetaData
 _STATISTICS, _SIZE_STATISTICS = 12, 16  # ColumnMetaData too
-_NULLS, _EXTREMES = 3, (1, 2, 5, 6)  # Statistics: the maximum and minimum have an old place and a new one
+_NULLS, _EXTREMES = 3, (1, 2, 5, 6)  # Statistics: the maximum and minimum each have an old field and a new one
 _UNENCODED = 1  # SizeStatistics
 
 
