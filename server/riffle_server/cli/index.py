@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import click
@@ -17,7 +17,6 @@ from riffle_server.recipe.values import Recipe
 from riffle_server.service.access.recipes import recipe_at
 from riffle_server.service.state import Resources
 from riffle_server.storage.access import remote_protocol
-from riffle_server.storage.cache.store_cache import StoreCache
 from riffle_server.storage.state.store import Store
 
 
@@ -44,20 +43,13 @@ def index(recipe: str, splits: tuple[str, ...], as_json: bool, on_ray: bool, res
     if on_ray and resources.state is None:
         raise click.UsageError("--ray needs --state: a URL or a shared folder, where the nodes leave their results.")
     parsed = recipe_at(recipe)
-    with _catalog(resources, on_ray) as catalog:
-        sources = list(_index(catalog, parsed, splits))
+    with ray_runner(_as_nodes_see_it(resources.state)) if on_ray and resources.state else nullcontext() as runner:
+        sources = list(_index(resources.catalog(runner, store_only=resources.state is not None), parsed, splits))
     print_lines([json_line({"sources": [each._asdict() for each in sources]})] if as_json else _as_table(sources))
 
 
-@contextmanager
-def _catalog(resources: Resources, on_ray: bool) -> Iterator[Catalog]:
-    if resources.state is None:
-        yield resources.catalog()
-        return
-    store = Store(resources.state)
-    state = resources.state if remote_protocol(resources.state) else store.location
-    with ray_runner(state) if on_ray else nullcontext() as runner:
-        yield Catalog(store, StoreCache(resources.cache, resources.disk, store), runner)
+def _as_nodes_see_it(state: str) -> str:
+    return state if remote_protocol(state) else Store(state).location
 
 
 def _index(catalog: Catalog, recipe: Recipe, splits: tuple[str, ...]) -> Iterator[_Indexed]:

@@ -15,6 +15,7 @@ from riffle import RecipeError, RiffleError
 from riffle_server.blocks.budget import Budget
 from riffle_server.blocks.store import BlockStore
 from riffle_server.catalog.catalog import Catalog
+from riffle_server.catalog.runners.tasks import Runner
 from riffle_server.machine import memory_limit
 from riffle_server.recipe.sizes import format_size, parse_size
 from riffle_server.service.access.grants import Access
@@ -26,6 +27,7 @@ from riffle_server.service.jobs.rates import Rates
 from riffle_server.service.jobs.records import JobRecords
 from riffle_server.service.read.run_ahead import RunAhead
 from riffle_server.storage.cache.cache import Cache
+from riffle_server.storage.cache.store_cache import StoreCache
 from riffle_server.storage.counters import COUNTERS
 from riffle_server.storage.state.store import Store
 from riffle_server.workers.pool import POOL
@@ -75,10 +77,13 @@ class Resources:
             raise RecipeError(f"--memory (RIFFLE_MEMORY) must be at least {format_size(_MIN_MEMORY)}.")
         return cls(**chosen)
 
-    def catalog(self) -> Catalog:
+    def catalog(self, runner: Runner | None = None, *, store_only: bool = False) -> Catalog:
+        """With `store_only`, results are cached in the state store and not on this machine's disk."""
         POOL.budget = Budget(self.memory).workers  # every command that scans comes this way
         store = Store(self.state or str(_user_folder("XDG_STATE_HOME", ".local/state")))
-        return Catalog(store, Cache(self.cache, self.disk, store if self.state else None))
+        if store_only:
+            return Catalog(store, StoreCache(self.cache, self.disk, store), runner)
+        return Catalog(store, Cache(self.cache, self.disk, store if self.state else None), runner)
 
 
 class OpenRead(Protocol):

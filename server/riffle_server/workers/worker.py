@@ -10,7 +10,7 @@ import resource
 import signal
 import socket
 import threading
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 
@@ -73,7 +73,8 @@ def main(descriptor: int) -> None:
     channel = Channel(socket.socket(fileno=descriptor))
     channel.connection.set_inheritable(False)  # or a program that a library starts would hide this one's end
     server = _Server(channel)
-    logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[logging.handlers.QueueHandler(server)])
+    handler = logging.handlers.QueueHandler(cast(Any, server))  # it needs only `put_nowait` of a queue
+    logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[handler])
     logging.captureWarnings(True)
     try:
         channel.send(Message("ready"))

@@ -9,6 +9,7 @@ from riffle_server.cli.index import index
 from riffle_server.service.access.recipes import recipe_at
 from riffle_server.service.state import Resources
 from riffle_server.storage.state.store import Store
+from riffle_server.workers.pool import POOL
 from tests.support.servers import write_recipe
 
 ROWS = {("web", "train"): (30, 20), ("web", "test"): (7,), ("code", "train"): (1200,)}
@@ -84,3 +85,10 @@ def test_ray_needs_a_state_store(recipe):
 def test_a_files_name_cannot_steer_the_terminal(recipe, tmp_path):
     (tmp_path / "web" / "\x1b[2J.tmp").write_text("no data")
     assert run_index(recipe).stderr.count(r"\u001b[2J.tmp") == 1
+
+
+@pytest.mark.parametrize("with_state", [False, True])
+def test_worker_processes_keep_to_their_part_of_the_memory_flag(recipe, monkeypatch, with_state):
+    monkeypatch.setattr(POOL, "budget", 0)
+    run_index(recipe, "--memory", "400MiB", *["--state", recipe.parent / "state"] * with_state)
+    assert POOL.budget == 100 << 20
