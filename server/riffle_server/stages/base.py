@@ -1,7 +1,7 @@
 """A stage is one step between a file's rows and a batch: its options, columns, digests and work, in one file.
 
 A block stage runs before the order and may drop rows. The scan counts what it gives, so it must give the same
-every time. A stage that runs after the order, on samples, would derive from `Stage` beside `BlockStage`.
+every time. A sample stage (samples.py) runs after the order. docs/stages.md says how to add either.
 """
 
 from __future__ import annotations
