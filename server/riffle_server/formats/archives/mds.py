@@ -24,7 +24,7 @@ from riffle_server.order.constants import BLOCK_BYTES
 from riffle_server.storage.files import File
 
 KIND = "an MDS shard"
-# The name tells the compression: two of them have no mark, and a count of samples can look like the mark of another.
+# The suffix tells the compression: two have no magic number, and a count of samples can look like another's.
 COMPRESSIONS = {".br": "brotli", ".bz2": "bz2", ".gz": "gzip", ".snappy": "snappy", ".zst": "zstd", ".zstd": "zstd"}
 
 
@@ -60,7 +60,7 @@ class Mds(Format):
         encodings = dict(zip(scan.schema.names, scan.details["encodings"], strict=True))
         try:
             for samples in _samples(shard.file, piece):
-                cells = dict(zip(encodings, split_columns(samples, list(encodings.values())), strict=True))
+                cells = split_columns(samples, encodings)
                 arrays = [self._decode(it.name, encodings[it.name], cells[it.name], it.type) for it in schema]
                 yield pa.RecordBatch.from_arrays(arrays, schema=schema)
         except ValueError as error:
@@ -71,11 +71,9 @@ class Mds(Format):
         open_sizes = sum(fixed_size(encoding) is None for encoding in encodings.values())
         is_regular = open_sizes == 1 and (sample_sizes == sample_sizes[:1]).all()
         fields = []
-        for (name, encoding), cells in zip(
-            encodings.items(), split_columns(first, list(encodings.values())), strict=True
-        ):
-            column, metadata = self._decode(name, encoding, cells), None
-            if has_open_shape(encoding) and len(column):
+        for name, cells in split_columns(first, encodings).items():
+            column, metadata = self._decode(name, encodings[name], cells), None
+            if has_open_shape(encodings[name]) and len(column):
                 has_one_length = is_regular and not pa.types.is_list(column.type.value_type)
                 metadata = {VALUES_PER_ROW: str(len(column.values)) if has_one_length else VARIES}
             fields.append(pa.field(name, column.type, metadata=metadata))

@@ -6,7 +6,7 @@ A sample is a u32 size for each column of variable size, then the value of every
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,15 +67,14 @@ class Cells(NamedTuple):
         return head.to_numbers(dtype).astype(np.int64), rest
 
 
-def split_columns(samples: Cells, encodings: Sequence[str]) -> list[Cells]:
-    """The cells of each column."""
-    sizes = [fixed_size(encoding) for encoding in encodings]
+def split_columns(samples: Cells, encodings: Mapping[str, str]) -> dict[str, Cells]:
+    """The cells of each column, by its name."""
+    sizes = [fixed_size(encoding) for encoding in encodings.values()]
     stated, rest = samples.pop(_U32, sizes.count(None))
     variable_sizes = iter(stated.reshape(len(samples.starts), sizes.count(None)).T)
-    columns = []
-    for size in sizes:
-        cells, rest = rest.split(next(variable_sizes) if size is None else size)
-        columns.append(cells)
+    columns = {}
+    for name, size in zip(encodings, sizes, strict=True):
+        columns[name], rest = rest.split(next(variable_sizes) if size is None else size)
     if (rest.starts != rest.stops).any():
         raise ValueError("a sample is longer than its values")
     return columns
@@ -152,11 +151,8 @@ def _open_arrays(dtype: np.dtype[Any] | None, cells: Cells) -> pa.Array:
     heads, cells = cells.split(widths * rank)
     for width in np.unique(widths).tolist():
         chosen = widths == width
-        shapes[chosen] = (
-            Cells(heads.data, heads.starts[chosen], heads.stops[chosen])
-            .to_numbers(np.dtype(f"<u{width}"))
-            .reshape(-1, rank)
-        )
+        of_width = Cells(heads.data, heads.starts[chosen], heads.stops[chosen])
+        shapes[chosen] = of_width.to_numbers(np.dtype(f"<u{width}")).reshape(-1, rank)
     # In floats, which cannot wrap around, and are exact for any size that could match.
     with np.errstate(over="ignore"):
         if shapes.min() < 1 or (shapes.prod(axis=1, dtype=float) * dtype.itemsize != cells.stops - cells.starts).any():

@@ -15,7 +15,7 @@ import numpy as np
 
 from riffle import RecipeError, RiffleError, Unavailable
 from riffle.v1 import riffle_pb2 as pb
-from riffle_server.delivery.producer import GATHERERS, SpanProducer
+from riffle_server.delivery.producer import SpanProducer
 from riffle_server.delivery.replicas import ReplicaAssignment
 from riffle_server.delivery.spans import ConsumerId
 from riffle_server.order.keys import key
@@ -52,7 +52,7 @@ class ReadCall:
         self._state, self._context, self._locate = state, context, locate
         self._protocol: ReadProtocol[Delivery] = ReadProtocol()
         self._changed = asyncio.Event()  # the protocol has taken or given an event
-        self._replies = Replies(context, GATHERERS)
+        self._replies = Replies(context)
         self._cleanup = contextlib.ExitStack()
         self._ended: asyncio.Future[RiffleError] = asyncio.get_running_loop().create_future()
         self._recipe = pb.RecipeRef()
@@ -143,7 +143,7 @@ class ReadCall:
         is_local = self._context.peer().startswith("unix") and hasattr(os, "memfd_create")
         window = state.run_ahead.flow_window(stream, consumer_id, is_local)
         slots = self._shared_slots(window) if is_local and not window.is_large else None
-        packager = Packager(stream, GATHERERS, slots)
+        packager = Packager(stream, slots)
         with_origins = pb.FEATURE_ORIGINS in request.understands
         producer = SpanProducer(state.blocks, run_order, mark, consumer_id, packager.package, with_origins)
         self._producer = producer

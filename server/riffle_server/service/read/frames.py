@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import io
 from collections import deque
-from concurrent.futures import Executor
 from dataclasses import dataclass
 
 from riffle._wire.frames import data_header
 from riffle.v1 import checkpoint_pb2
 from riffle.v1 import riffle_pb2 as pb
 from riffle_server.delivery.payload import PayloadReader
-from riffle_server.delivery.producer import PlannedTable
+from riffle_server.delivery.producer import GATHERERS, PlannedTable
 from riffle_server.delivery.spans import Span
 from riffle_server.order.steps import Mark
 from riffle_server.run.run_order import StreamState
@@ -44,9 +43,9 @@ def data_frame(payload: PayloadReader) -> bytes:
 class Packager:
     """Packages one consumer's spans, in order."""
 
-    def __init__(self, stream: StreamState, helpers: Executor, slots: SharedSlots | None) -> None:
+    def __init__(self, stream: StreamState, slots: SharedSlots | None) -> None:
         self._run_order, self._anchor, self._last_sent = stream.run_order, stream.anchor, stream.mark
-        self._helpers, self._slots = helpers, slots
+        self._slots = slots
         self.slot: int | None = None  # the offset in shared memory that the next span may take
 
     def package(self, span: Span, tables: list[PlannedTable]) -> Delivery:
@@ -68,7 +67,7 @@ class Packager:
             places = b"" if table.places is None else table.places.astype("<u4").tobytes()
             size = sum(map(len, table.payload or []))
             message.tables.add(size=size, sources=table.sources.astype("<u4").tobytes(), places=places)
-        payload = PayloadReader((part for table in tables for part in table.payload or []), self._helpers)
+        payload = PayloadReader((part for table in tables for part in table.payload or []), GATHERERS)
         size, samples = payload.left, sum(len(table.needs.rows) for table in tables)
         if self._slots and self.slot is not None and 0 < size <= len(memory := self._slots.slot(self.slot)):
             payload.read_into(memory[:size])

@@ -1,16 +1,16 @@
-"""The server's side of one Read call: what it writes, and the signs of life that it gives while the client waits."""
+"""Writes the replies of one Read call, and heartbeats while the client waits."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable
-from concurrent.futures import Executor
 from typing import Any, TypeVar
 
 import grpc
 
 from riffle.v1 import riffle_pb2 as pb
 from riffle_server.catalog.runners.tasks import Progress
+from riffle_server.delivery.producer import GATHERERS
 from riffle_server.service.read.frames import Delivery, data_frame
 
 T = TypeVar("T")
@@ -20,20 +20,24 @@ _HEARTBEAT_SECONDS = 1.0
 class Replies:
     """For one task at a time."""
 
-    def __init__(self, context: grpc.aio.ServicerContext[bytes, bytes], readers: Executor) -> None:
-        self._context, self._readers = context, readers
+    def __init__(self, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
+        self._context = context
 
     async def send(self, **reply: Any) -> None:
         await self._context.write(pb.Reply(**reply).SerializeToString())
 
     async def deliver(self, delivery: Delivery) -> None:
-        upcoming = self._read_frame(delivery)
+        def read_frame() -> asyncio.Future[bytes] | None:
+            loop, unread = asyncio.get_running_loop(), delivery.unread
+            return loop.run_in_executor(GATHERERS, data_frame, unread) if unread.left else None
+
+        upcoming = read_frame()
         try:
             while delivery.frames:  # each is let go as it is sent
                 await self._context.write(delivery.frames.popleft())
             while upcoming:
                 frame = await self.with_heartbeat(upcoming)
-                upcoming = self._read_frame(delivery)
+                upcoming = read_frame()
                 await self._context.write(frame)
         finally:
             abandon(upcoming)
@@ -51,12 +55,7 @@ class Replies:
         finally:
             task.cancel()
 
-    def _read_frame(self, delivery: Delivery) -> asyncio.Future[bytes] | None:
-        if not delivery.unread.left:
-            return None
-        return asyncio.get_running_loop().run_in_executor(self._readers, data_frame, delivery.unread)
-
 
 def abandon(work: asyncio.Future[Any] | None) -> None:
     if work and not work.cancel() and not work.cancelled():
-        work.exception()  # nobody is left to hear of it
+        work.exception()  # or asyncio would log it as never retrieved
