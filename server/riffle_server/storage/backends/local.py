@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import stat
+import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -26,6 +27,8 @@ _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG}
 
 def disk_path(path: str) -> str:
     """A local path or file:// URL as the operating system takes it."""
+    if sys.getfilesystemencoding() == "ascii":  # names that were kept as text, as loose files' are, are UTF-8 on disk
+        path = os.fsdecode(path.encode("utf-8", "surrogateescape"))
     return path.removeprefix("file://localhost").removeprefix("file://")
 
 

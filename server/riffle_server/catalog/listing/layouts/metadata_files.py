@@ -38,6 +38,8 @@ def read_metadata(
     except (DataError, RecipeError) as error:
         where = "Options for a metadata file go in `format: {name: files, metadata: {...}}`."
         raise type(error)(f"{error} {where} {_WITHOUT}") from None
+    if not any(map(len, contents)):
+        raise DataError(f"{tables[0].path} has no rows, so it names no file. Write it again. {_WITHOUT}")
     column = _name_column(tables[0], contents[0].column_names)
     written = []
     for file, content in zip(tables, contents, strict=True):

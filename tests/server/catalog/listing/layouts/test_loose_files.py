@@ -1,10 +1,13 @@
+import json
 import os
+import subprocess
 
 import pytest
 
 from riffle import CheckpointError, DataError, RecipeError
 from tests.cases.streams import write
 from tests.server.catalog.reading import Machine, advice
+from tests.support.servers import RIFFLE
 
 
 @pytest.fixture
@@ -152,6 +155,13 @@ def test_a_run_resumes_on_the_files_that_it_began_with(tmp_path, files, machine)
         list(before.blocks())
     with pytest.raises(CheckpointError, match="does not hold the data"):
         machine.read(pin=before.pin)
+
+
+def test_names_with_accents_are_read_under_an_ascii_locale(tmp_path, files):
+    files("d/é.png")
+    locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    printed = subprocess.check_output([RIFFLE, "peek", tmp_path / "d"], env=os.environ | locale)
+    assert json.loads(printed)["file"] == "é.png"
 
 
 def test_a_copy_on_s3_is_the_same_snapshot(tmp_path, files, machine, s3):

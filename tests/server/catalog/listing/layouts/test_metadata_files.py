@@ -57,6 +57,8 @@ def test_a_question_about_the_table_is_settled_by_its_options(tmp_path, machine)
         ("file_name,text\na/é.png,one\nb/3.png,two\n", "row 2 of .*metadata.csv names 'b/3.png'"),
         ("file_name,text\n../outside.png,one\n", "names '../outside.png', which is not among the files"),
         ("file_name,text\n,one\nb/2.png,two\n", "row 1 of"),
+        ("file_name,text\n", "metadata.csv has no rows"),
+        ("", "metadata.csv has no rows"),
         ("path,text\na/é.png,one\n", "has no column `file_name`"),
         ("file_name,bytes\na/é.png,1\n", "has a column `bytes`"),
         ("file_name,mask_file_name\na/é.png,b/2.png\n", "names several files in a row"),
