@@ -204,8 +204,13 @@ BEST_FIT = {"column": "ids", "method": "best_fit", "length": 2, "too_long": "err
     [
         ({"pack": {"length": 3}}, "`pack: {column: ...}`", {"pack": {"length": 3, "column": "ids"}}, [[1, 2, 3]]),
         ({"pack": BEST_FIT}, "Raise `pack.length`", {"pack": BEST_FIT | {"length": 3}}, [[1, 2, 3]]),
-        ({"pack": BEST_FIT}, "set `too_long` to split", {"pack": BEST_FIT | {"too_long": "split"}}, [[1, 2], [3, 0]]),
-        ({"pack": BEST_FIT}, "or truncate", {"pack": BEST_FIT | {"too_long": "truncate"}}, [[1, 2]]),
+        ({"pack": BEST_FIT}, "truncate or split", {"pack": BEST_FIT | {"too_long": "split"}}, [[1, 2], [3, 0]]),
+        (
+            {"pack": BEST_FIT},
+            "set `too_long` to drop, truncate",
+            {"pack": BEST_FIT | {"too_long": "truncate"}},
+            [[1, 2]],
+        ),
         ({"by": "tokens"}, "or `columns`", {"by": "tokens"} | RENAMED, [[1, 2, 3]]),
         (
             {"mix": {"unimax": {"budget": 2, "max_passes": 1}}},
