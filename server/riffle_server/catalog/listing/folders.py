@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from riffle import RecipeError
-from riffle_server.catalog.listing.contents import is_media
+from riffle_server.catalog.listing.contents import Contents, is_media
 from riffle_server.catalog.listing.finder import Found, join, quoted, relative_to, some
 from riffle_server.catalog.listing.layouts.folder_indexes import FolderIndexes
 from riffle_server.catalog.listing.manifests import is_manifest, is_named_manifest
@@ -65,13 +65,11 @@ class Folder:
     """The files below `root` that one path of a source covers, by relative name."""
 
     def __init__(
-        self, recognizer: Recognizer, root: str, files: Mapping[str, FileInfo], around: Iterable[FileInfo]
+        self, recognizer: Recognizer, contents: Contents, around: Iterable[FileInfo], notes: list[str]
     ) -> None:
-        self._recognizer = recognizer
-        self._root = root
-        self._files = files
+        self._recognizer, self._root, self._notes = recognizer, contents.root, notes
+        self._files = contents.by_name([*contents.others.values(), *contents.examples.values()])
         self._around = {file.path: file for file in around}  # where companions are looked for
-        self.notes: list[str] = []
         self.has_index = False
 
     def shards(self) -> list[Found]:
@@ -101,14 +99,39 @@ class Folder:
             self._pass_over(rest, "do not seem to be data", fix)
         return [shard for name, shard in found.items() if name in chosen]
 
-    def with_splits(self, shards: Sequence[Found], allow_unnamed: bool) -> list[Found]:
+    def in_splits(
+        self, shards: Sequence[Found], path: str, stated: str | None, spelled: set[str] | None = None
+    ) -> list[Found]:
+        """The shards with their splits. Where the recipe has `stated` one for `path`, only those that belong to it."""
+        shards = self._with_splits(shards, allow_unnamed=stated is not None)
+        splits = {shard.split for shard in shards}
+        if len(splits) == 1 and (stated is not None or splits == spelled):
+            return [replace(shard, split=stated) for shard in shards]  # these files were asked for as they are
+        if stated is None:
+            if None in splits and (held_out := [shard for shard in shards if shard.split]):
+                self._notes.append(
+                    f"{len(held_out):,} of the files in {shown(path)}, such as {held_out[0].relative}, are named for "
+                    "other splits and left out of training. A list or manifest takes files whatever their names."
+                )
+            return shards
+        own = [replace(shard, split=stated) for shard in shards if (shard.split or "train") == stated]
+        if shards and not own:
+            raise RecipeError(
+                f"{shown(path)} holds files of several splits, none of them {stated!r}. Name the files to use, "
+                f"as in `path: {{{stated}: {quoted(shards[0].file.path)}}}`."
+            )
+        if left_out := len(shards) - len(own):
+            self._notes.append(f"Split {stated!r} leaves out {left_out:,} files of {shown(path)} not named for it.")
+        return own
+
+    def _with_splits(self, shards: Sequence[Found], allow_unnamed: bool) -> list[Found]:
         """The shards with the splits that their names give. `allow_unnamed` lets other files stand beside train's."""
         named = splits_named([shard.relative for shard in shards if shard.split is None])
         for name, splits in named.items():
             if len(splits) > 1:
                 raise RecipeError(
-                    f"{self._path(name)} is named for more than one split ({', '.join(sorted(splits))}). Rename it, "
-                    f"or say which files make each split, as in `path: {{train: {self._quoted(name)}}}`."
+                    f"{shown(join(self._root, name))} is named for more than one split ({', '.join(sorted(splits))}). "
+                    f"Rename it, or say which files make each split, as in `path: {{train: {self._quoted(name)}}}`."
                 )
         shards = [
             shard if shard.split else replace(shard, split=min(named[shard.relative], default=None)) for shard in shards
@@ -184,10 +207,9 @@ class Folder:
 
     def _choose(self, kinds: Kinds) -> set[str]:
         stated = self._recognizer.stated
-        kinds = _narrow(
-            kinds, [name for names in kinds.values() for name in names if _METADATA.fullmatch(last_part(name))]
-        )
-        kinds = _without(kinds, [name for names in kinds.values() for name in names if is_named_manifest(name)])
+        names = [name for group in kinds.values() for name in group]
+        kinds = _without(kinds, (name for name in names if _METADATA.fullmatch(last_part(name)))) or kinds
+        kinds = _without(kinds, filter(is_named_manifest, names))
         lists = [name for name in kinds.get("text", []) if _LIST_NAME.search(last_part(name))]
         kinds = _without(kinds, filter(self._is_manifest, lists[:_MAX_MANIFESTS_CHECKED]))
         if stated:
@@ -227,7 +249,7 @@ class Folder:
 
     def _pass_over(self, names: Sequence[str], reason: str, fix: str) -> None:
         if names:
-            self.notes.append(
+            self._notes.append(
                 f"Passed over files in {shown(self._root)} that {reason}: {some(sorted(names), 3)}. {fix}"
             )
 
@@ -238,9 +260,6 @@ class Folder:
             return self._quoted(glob)
         paths = [self._quoted(name) for name in names[:20]] + ["..."] * (len(names) > 20)
         return paths[0] if len(paths) == 1 else f"[{', '.join(paths)}]"
-
-    def _path(self, name: str) -> str:
-        return shown(join(self._root, name))
 
     def _quoted(self, name: str) -> str:
         return quoted(join(self._root, name))
@@ -271,8 +290,3 @@ def _without(kinds: Kinds, names: Iterable[str]) -> Kinds:
     dropped = set(names)
     kept = {kind: [name for name in group if name not in dropped] for kind, group in kinds.items()}
     return {kind: group for kind, group in kept.items() if group}
-
-
-def _narrow(kinds: Kinds, names: Iterable[str]) -> Kinds:
-    """Drops the names, unless nothing else is there."""
-    return _without(kinds, names) or kinds

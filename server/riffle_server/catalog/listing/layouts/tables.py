@@ -88,6 +88,10 @@ def table_around(finder: Finder, folder: str) -> LoggedTable | None:
     return None
 
 
+def no_delta_table(path: str) -> RecipeError:
+    return RecipeError(f"{shown(path)} is not a Delta table. Name the folder that holds {DELTA_LOG}.")
+
+
 def _can_list(folder: str) -> bool:
     return not folder.endswith(":/")  # as is left of s3://data
 
