@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -78,7 +78,7 @@ class Catalog:
 
     def splits(self, recipe: Recipe) -> list[str]:
         """Every split that any source has, "train" first."""
-        each = (_splits_of(source, list_shards(source, Storage(source.storage))) for source in recipe.sources)
+        each = (_splits_of(list_shards(source, Storage(source.storage))) for source in recipe.sources)
         return sorted(dict.fromkeys(name for names in each for name in names), key=lambda name: name != "train")
 
     def find(
@@ -91,50 +91,41 @@ class Catalog:
         progress: Progress | None = None,
     ) -> Found:
         """A source in `pins`, by key, gets that snapshot or a CheckpointError. An evaluation may lack sources."""
-        sources, pinned, counter = recipe.sources, pins or {}, progress or Progress()
+        pinned, counter = pins or {}, progress or Progress()
 
         def listing_of(source: Source) -> Listing:
-            revision = pinned[source.key].revision if source.key in pinned else b""
-            return list_shards(source, Storage(source.storage), split, revision)
+            pin = pinned.get(source.key)
+            return list_shards(source, Storage(source.storage), split, pin.revision if pin else b"")
 
-        def snapshot_of(selection: Selection) -> Snapshot:
-            key = selection.source.key
-            return self._snapshot(recipe, by_key[key], selection, pinned.get(key), counter)
+        def snapshot_of(key: str) -> Snapshot:
+            selection, pin = selections[key], pinned.get(key)
+            if pin:
+                snapshot = self._pinned(recipe, listings[key], selection, pin, counter)
+            else:
+                snapshot = self._scan(recipe, selection, counter)
+            # `expect` describes the files as they are now. A run that began on others has its fingerprint instead.
+            is_current = snapshot.shard_count == len(selection.shards) and not (pin and pin.revision)
+            if selection.is_train_files and is_current:
+                self._scanner.check_expected(snapshot, counter)
+            self.remember(snapshot)
+            return snapshot
 
         with ThreadPoolExecutor(_SOURCES_AT_ONCE, "catalog") as pool:
-            listings = list(pool.map(listing_of, sources))
-            by_key = {listing.source.key: listing for listing in listings}
+            listings = {each.source.key: each for each in pool.map(listing_of, recipe.sources)}
             loaded = {stage.key: stage.load(recipe) for stage in STAGES}
-            chosen = [
-                _select(source, listing, split, loaded) for source, listing in zip(sources, listings, strict=True)
-            ]
-            selections = [selection for selection in chosen if selection]
-            lacking = [source.name for source, selection in zip(sources, chosen, strict=True) if not selection]
+            selections = {key: chosen for key, each in listings.items() if (chosen := _select(each, split, loaded))}
+            lacking = [source.name for source in recipe.sources if source.key not in selections]
             if lacking and not (evaluation and selections):
-                raise RecipeError(_lacking_split(recipe, split, lacking, listings))
-            snapshots = tuple(pool.map(snapshot_of, selections))
-        self._check_room(snapshots)
-        notes = [*recipe.notes, *(note for listing in listings for note in listing.notes)]
-        notes += [note for pair in zip(sources, listings, strict=True) for note in _unused_shares(*pair)]
-        notes += [note for snapshot in snapshots for note in snapshot.notes]
+                raise RecipeError(_lacking_split(recipe, split, lacking, listings.values()))
+            snapshots = dict(zip(selections, pool.map(snapshot_of, selections), strict=True))
+        self._check_room(sum(snapshot.tokenized_bytes for snapshot in snapshots.values()))
+        notes = [*recipe.notes, *(note for each in listings.values() for note in (*each.notes, *_split_notes(each)))]
+        notes += [note for snapshot in snapshots.values() for note in snapshot.notes]
         if lacking:
             notes.append(f'Left out of the evaluation, for lack of a split "{split}": {", ".join(lacking)}.')
-        scanned = {selection.source.key: snapshot for selection, snapshot in zip(selections, snapshots, strict=True)}
-        shards = tuple(_all_shards(*pair, scanned.get(pair[0].key)) for pair in zip(sources, listings, strict=True))
-        return Found(tuple(each.source for each in selections), snapshots, tuple(dict.fromkeys(notes)), shards, loaded)
-
-    def _snapshot(
-        self, recipe: Recipe, listing: Listing, selection: Selection, pin: Pin | None, progress: Progress
-    ) -> Snapshot:
-        if pin:
-            snapshot = self._pinned(recipe, listing, selection, pin, progress)
-        else:
-            snapshot = self._scan(recipe, selection, progress)
-        # `expect` describes the files as they are now. A run that began on others has its fingerprint instead.
-        if selection.is_train_files and snapshot.shard_count == len(selection.shards) and not (pin and pin.revision):
-            self._scanner.check_expected(snapshot, progress)
-        self.remember(snapshot)
-        return snapshot
+        sources = tuple(each.source for each in selections.values())
+        shards = tuple(_all_shards(each, snapshots.get(key)) for key, each in listings.items())
+        return Found(sources, tuple(snapshots.values()), tuple(dict.fromkeys(notes)), shards, loaded)
 
     def _pinned(self, recipe: Recipe, listing: Listing, selection: Selection, pin: Pin, progress: Progress) -> Snapshot:
         source, stored = selection.source, self._stored(pin.fingerprint)
@@ -146,7 +137,7 @@ class Catalog:
         else:
             candidates = [recorded_shards(listing, split, stored, partial(self._digest, recipe, source))]
             names = {shard.name for shard in candidates[0]}
-            for name in (name for name, *_ in stored if name not in names):
+            if name := next((name for name, *_ in stored if name not in names), None):
                 gone = f'shard {name} of source "{source.name}" was there when this checkpoint was made, but is gone'
                 raise DataChanged(source, gone, "Restore the shard")
         failure: DataError | None = None
@@ -203,8 +194,7 @@ class Catalog:
             return None
         return None if record is None else [tuple(facts) for facts in json.loads(record)["shards"]]
 
-    def _check_room(self, snapshots: tuple[Snapshot, ...]) -> None:
-        tokenized = sum(snapshot.tokenized_bytes for snapshot in snapshots)
+    def _check_room(self, tokenized: int) -> None:
         if tokenized > self.cache.limit and not self.cache.is_shared:
             raise RecipeError(
                 f"the tokenized shards take {format_size(tokenized)}, but the cache in {self.cache.folder} may hold "
@@ -213,41 +203,39 @@ class Catalog:
             )
 
 
-def _shares(source: Source, listing: Listing) -> dict[str, Fraction]:
+def _shares(listing: Listing) -> dict[str, Fraction]:
     """The splits to which the source's training rows are dealt."""
-    splits = SplitsStage.of(source)
+    splits = SplitsStage.of(listing.source)
     return dict(splits.shares) if splits and "train" in listing.splits else {}
 
 
-def _all_shards(source: Source, listing: Listing, snapshot: Snapshot | None) -> SourceShards:
+def _all_shards(listing: Listing, snapshot: Snapshot | None) -> SourceShards:
     scanned = [each.shard for each in snapshot.reader.shards] if snapshot else []
     paths = {shard.listed.file.path for shard in scanned}
     others = (shard for shards in listing.splits.values() for shard in shards if shard.file.path not in paths)
     listed = [*(shard.listed for shard in scanned), *others]
     names, rows = [shard.name for shard in listed], [shard.rows for shard in scanned]
-    return SourceShards(source.key, source.name, names, [shard.file.path for shard in listed], rows)
+    return SourceShards(listing.source.key, listing.source.name, names, [shard.file.path for shard in listed], rows)
 
 
-def _splits_of(source: Source, listing: Listing) -> list[str]:
-    dealt = _shares(source, listing)
-    named = [name for name, shards in listing.splits.items() if shards and not (name == "train" and dealt)]
+def _splits_of(listing: Listing) -> list[str]:
+    dealt = _shares(listing)
+    named = [name for name in listing.splits if not (name == "train" and dealt)]
     return list(dict.fromkeys([*named, *dealt]))
 
 
-def _unused_shares(source: Source, listing: Listing) -> Iterator[str]:
-    for name, share in _shares(source, listing).items():
+def _split_notes(listing: Listing) -> Iterator[str]:
+    for name, share in _shares(listing).items():
         if name != "train" and listing.splits.get(name):
             yield (
-                f'Source "{source.name}" has files of its own for split "{name}", so the {float(share):.1%} of its '
-                f'training rows that `splits` deals to "{name}" are in no split. Give that share another name, or '
+                f'Source "{listing.source.name}" has files of its own for split "{name}", so the {float(share):.1%} of '
+                f'its training rows that `splits` deals to "{name}" are in no split. Give that share another name, or '
                 "set `splits: null` in the source."
             )
 
 
-def _select(
-    source: Source, listing: Listing, split: str, loaded: Mapping[str, Mapping[str, Loaded]]
-) -> Selection | None:
-    names = _splits_of(source, listing)
+def _select(listing: Listing, split: str, loaded: Mapping[str, Mapping[str, Loaded]]) -> Selection | None:
+    source, names = listing.source, _splits_of(listing)
     name = split if split in names else next((n for n in names if canonical_split(n) == canonical_split(split)), None)
     if name is None:
         return None
@@ -257,18 +245,16 @@ def _select(
     return Selection(source, listing.splits["train"], name if SplitsStage.of(source) else None, True, own)
 
 
-def _lacking_split(recipe: Recipe, split: str, lacking: list[str], listings: list[Listing]) -> str:
-    each = [_splits_of(source, listing) for source, listing in zip(recipe.sources, listings, strict=True)]
+def _lacking_split(recipe: Recipe, split: str, lacking: list[str], listings: Collection[Listing]) -> str:
+    each = list(map(_splits_of, listings))
     common = [name for name in each[0] if all(name in names for names in each)]
-    source, listing = next(pair for pair in zip(recipe.sources, listings, strict=True) if pair[0].name in lacking)
+    listing = next(listing for listing in listings if listing.source.name in lacking)
     # Any other file would be held-out rows offered for training, or training rows offered as held out.
     spare = listing.splits.get("development") if canonical_split(split) == "train" else None
     example = f".../{spare[0].name}" if spare else "FILES"
-    fixes = ["ask for one of those"] * bool(common)
-    if listing.splits.get("train"):
-        fixes.append("divide the training rows with `splits`")
-    train = "train: FILES, " if listing.splits.get("train") else ""
-    fixes.append(f'name the files, as in `path: {{{train}{split}: {example}}}` for "{source.name}"')
+    train = "train: FILES, " if "train" in listing.splits else ""
+    fixes = ["ask for one of those"] * bool(common) + ["divide the training rows with `splits`"] * bool(train)
+    fixes.append(f'name the files, as in `path: {{{train}{split}: {example}}}` for "{lacking[0]}"')
     fix = ", or ".join(fixes)
     return (
         f'{recipe.name}: there is no split "{split}" in {", ".join(lacking[:20])}{" and more" * (len(lacking) > 20)}. '
