@@ -52,7 +52,7 @@ class Reading:
         names = tuple(self.snapshot.schema.names)
         for block in self.snapshot.block_numbers:
             batches = self.snapshot.reader.rows(block, names)
-            yield [row for arrays in batches for row in pa.record_batch(arrays, names).to_pylist()]
+            yield [row for _, arrays in batches for row in pa.record_batch(arrays, names).to_pylist()]
 
 
 def advice(message):
