@@ -225,11 +225,20 @@ def _splits_of(listing: Listing) -> list[str]:
 
 
 def _split_notes(listing: Listing) -> Iterator[str]:
+    source, splits = listing.source, SplitsStage.of(listing.source)
+    may_move = splits and splits.by != "column" and len(_shares(listing)) > 1 and source.expect_rows is None
+    if may_move and (first := listing.splits["train"][0]).revision:
+        example = "file" if first.format.name == "files" else "NAME"
+        yield (
+            f'`splits` deals the rows of source "{source.name}" by their place in its shards, which a new file or '
+            "version of the table changes. Held-out rows would then be some that a run has trained on. Set "
+            f"`split_by: {{column: {example}}}`, or if the data will not change, state `expect: {{rows: N}}`."
+        )
     for name, share in _shares(listing).items():
         if name != "train" and listing.splits.get(name):
             yield (
-                f'Source "{listing.source.name}" has files of its own for split "{name}", so the {float(share):.1%} of '
-                f'its training rows that `splits` deals to "{name}" are in no split. Give that share another name, or '
+                f'Source "{source.name}" has files of its own for split "{name}", so the {float(share):.1%} of its '
+                f'training rows that `splits` deals to "{name}" are in no split. Give that share another name, or '
                 "set `splits: null` in the source."
             )
 

@@ -17,7 +17,6 @@ from riffle_server.formats.casting import tensor_shape
 from riffle_server.formats.class_names import CLASSES
 from riffle_server.formats.registry import BUILT_IN
 from riffle_server.recipe.values import Source
-from riffle_server.stages.splits import SplitsStage
 
 _ARRAY_FORMATS = ("hdf5", "npy", "npz")  # in tables and JSON, columns ordinarily come and go
 _MOST_WARNINGS = 20  # of a source's scans, which may each say something else
@@ -32,12 +31,6 @@ def disagreements(source: Source, scanned: Sequence[ScannedShard], used: set[str
     yield from islice(_scan_warnings(source, scanned, used), _MOST_WARNINGS)
     if advice := side_by_side_advice(shards):
         yield f'Source "{source.name}": each file gives rows of its own. {advice} If not, name their one `column`.'
-    splits = SplitsStage.of(source)
-    if splits and splits.by != "column" and any(shard.listed.format.name == "files" for shard in shards):
-        yield (
-            f'Source "{source.name}": a new file renumbers the rows of others, so `splits` would move held-out files '
-            "into training. Set `split_by: {column: file}`."
-        )
     for column, by_numbering in _class_names(shards).items():
         if len(by_numbering) > 1 and _may_use(source, column, used):
             first, second, *_ = by_numbering.values()

@@ -40,6 +40,13 @@ def test_deleted_rows_stay_deleted(table, machine, keys):
     assert (sorted(reading["id"]), reading.notes) == ([1, 3], ())
 
 
+def test_splits_that_a_new_version_would_move_get_a_warning(tmp_path, machine):
+    append(tmp_path / "t", list(range(40)))
+    shares = {"train": 1, "test": 1}
+    assert "`split_by: {column: NAME}`" in machine.read("t", splits=shares, split_by="content").notes[0]
+    assert machine.read("t", splits=shares, split_by={"column": "id"}).notes == ()
+
+
 def test_a_stated_version_is_read(table, machine):
     assert machine.read("t", format={"name": "delta", "version": 0})["id"] == [1, 2, 3]
     with pytest.raises(DataError, match="no version 7, but versions 0 to 1"):

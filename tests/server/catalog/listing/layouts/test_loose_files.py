@@ -138,6 +138,19 @@ def test_every_block_mixes_the_classes_and_a_new_file_changes_one_shard(tmp_path
     assert len(old - new) == 1
 
 
+def test_splits_that_a_new_file_would_move_get_a_warning_whose_key_holds_them(files, machine):
+    files(f"{number}.png" for number in range(40))
+    shares = {"splits": {"train": 1, "test": 1}}
+    by_column = shares | {"split_by": {"column": "file"}}
+    assert "`split_by: {column: file}`" in machine.read(**shares).notes[0]
+    assert machine.read(**shares, expect={"rows": 40}).notes == machine.read(**by_column).notes == ()
+
+    before = [set(machine.read(**keys)["file"]) for keys in (shares, by_column)]
+    files("new.png")
+    after = [set(machine.read(split="test", **keys)["file"]) for keys in (shares, by_column)]
+    assert [trained.isdisjoint(held_out) for trained, held_out in zip(before, after, strict=True)] == [False, True]
+
+
 def test_without_a_shuffle_files_come_in_the_order_of_their_names(files, machine):
     names = [f"{number:02}.png" for number in range(30)]
     files(names)
