@@ -53,7 +53,8 @@ def test_times_that_python_cannot_hold_come_as_numpy_scalars_without_pandas(tmp_
     program = (
         "import sys; sys.path.insert(0, sys.argv[2]); import json, riffle\n"
         "(batch,) = riffle.Stream(json.loads(sys.argv[1]), 2, evaluation=True)\n"
-        "print([{name: batch[name][n] for name in batch} for n in range(2)])"
+        "assert batch.rows() == [{name: batch[name][n] for name in batch} for n in range(2)]\n"
+        "print(batch.rows())"
     )
     write(tmp_path / "pandas.py", "raise ImportError")
     recipe = json.dumps(recipe_of(write_parquet(tmp_path / "a.parquet", columns)))

@@ -17,6 +17,8 @@ from tests.cases.streams import batches, recipe_of, write
         ("a.h5", {"name": "hdf5", "sample": "file"}, 2),
         ("a.jsonl", {"encoding": "utf-8"}, 1),
         ("a.jsonl", {"as_json": ["n"]}, 2),
+        ("a.jsonl.xz", None, 2),
+        ("0.png", {"name": "files"}, 2),
     ],
     ids=str,
 )
@@ -27,6 +29,7 @@ def test_a_checkpoint_names_order_version_2_only_if_the_format_needs_it(
         root["a/x"] = [1, 2]
     write(tmp_path / "a.jsonl", '{"n": 1}\n')
     write(tmp_path / "a.jsonl.xz", lzma.compress(b'{"n": 1}\n'))
+    write(tmp_path / "0.png", b"an image")
     (batch,) = batches(recipe_of(tmp_path / file, {"format": choice}))
     assert decode(batch.checkpoint).order_version == version
 
