@@ -23,6 +23,7 @@ from riffle_server.recipe.sizes import format_size
 from riffle_server.recipe.splits import canonical_split
 from riffle_server.recipe.values import Recipe, Source
 from riffle_server.stages.base import Loaded
+from riffle_server.stages.pack import PackStage
 from riffle_server.stages.registry import STAGES
 from riffle_server.stages.rows import SourceShards
 from riffle_server.stages.splits import SplitsStage
@@ -135,7 +136,7 @@ class Catalog:
         elif stored is None:
             candidates = list(guessed_shards(listing, split, pin.shards))
         else:
-            candidates = [recorded_shards(listing, split, stored, partial(self._digest, recipe, source))]
+            candidates = [recorded_shards(listing, split, stored, partial(self._digest, source))]
             names = {shard.name for shard in candidates[0]}
             if name := next((name for name, *_ in stored if name not in names), None):
                 gone = f'shard {name} of source "{source.name}" was there when this checkpoint was made, but is gone'
@@ -158,8 +159,8 @@ class Catalog:
             "Point `path` at the original files",
         )
 
-    def _digest(self, recipe: Recipe, source: Source, shard: ListedShard) -> str:
-        for_packing = recipe.pack is not None and recipe.pack.too_long == "split"
+    def _digest(self, source: Source, shard: ListedShard) -> str:
+        for_packing = (pack := PackStage.of(source)) is not None and pack.too_long == "split"
         task = ScanTask(shard, source.storage, for_packing, skip_damaged=True)
         return ThreadRunner().run([task], self.cache, f"scanning {source.name}", Progress())[0].digest
 

@@ -21,10 +21,12 @@ from riffle_server.cli.reading import scan, seed_option, split_option
 from riffle_server.delivery.payload import PayloadReader
 from riffle_server.delivery.producer import PlannedTable, SpanProducer
 from riffle_server.delivery.spans import ConsumerId, Span
+from riffle_server.inspect.tokens import as_text, tokenizer_of
 from riffle_server.run.run_order import Geometry, StreamState
 from riffle_server.run.seeker import Seeker
 from riffle_server.service.access.recipes import recipe_at
 from riffle_server.service.state import Resources
+from riffle_server.stages.tokenize import TokenizeStage
 
 _SPAN_BYTES = 1 << 20
 
@@ -35,6 +37,7 @@ _SPAN_BYTES = 1 << 20
 @click.option("--all", "everything", is_flag=True, help="One epoch, or every sample once if the epoch is endless.")
 @click.option("--in-order", is_flag=True, help="Unshuffled, one source after another.")
 @click.option("--full", is_flag=True, help="Do not shorten long values on a terminal.")
+@click.option("--text", is_flag=True, help="Add tokens as text.  [default: for chat and pairs, and on a terminal]")
 @split_option
 @seed_option
 @with_resources
@@ -44,6 +47,7 @@ def peek(
     everything: bool,
     in_order: bool,
     full: bool,
+    text: bool,
     split: str,
     seed: int | None,
     resources: Resources,
@@ -58,35 +62,41 @@ def peek(
         parsed = replace(parsed, epoch="each_once")
     stream_state = Seeker(scan(catalog, parsed, split, in_order)).start(Geometry(), seed)
     shorten = sys.stdout.isatty() and not full
-    asyncio.run(
-        _print_samples(
-            BlockStore(resources.memory, catalog.cache), stream_state, math.inf if everything else count, shorten
-        )
-    )
+    has_chat = any((tokenize := TokenizeStage.of(source)) and tokenize.chat for source in parsed.sources)
+    store, left = BlockStore(resources.memory, catalog.cache), math.inf if everything else count
+    asyncio.run(_print_samples(store, stream_state, left, shorten, text or has_chat or sys.stdout.isatty()))
 
 
-async def _print_samples(store: BlockStore, stream_state: StreamState, left: float, shorten: bool) -> None:
+async def _print_samples(store: BlockStore, stream_state: StreamState, left: float, shorten: bool, text: bool) -> None:
     run_order, mark = stream_state.run_order, stream_state.mark
+    tokenizers = [tokenizer_of(snapshot) if text else None for snapshot in run_order.scanned_recipe.snapshots]
+    pack = run_order.scanned_recipe.recipe.pack
+
+    def line(row: dict[str, Any], source: int) -> str:
+        tokenizer = tokenizers[source]
+        texts = as_text(row, tokenizer, bool(pack and pack.shift)) if tokenizer else {}
+        return _line(texts | (shortened(row) if shorten else row))
+
     producer = SpanProducer(store, run_order, mark, ConsumerId(), _as_received)
     producer.start(0, int(max(1, min(left, _SPAN_BYTES // mean_sample_bytes(run_order, mark)))), prefetch=False)
     try:
         while left > 0:
-            samples, ends_epoch = await producer.next()
+            samples, sources, ends_epoch = await producer.next()
             rows = plain_rows(samples.slice(0, int(min(left, len(samples)))))
-            print_lines(map(_line, map(shortened, rows) if shorten else rows))
+            print_lines(map(line, rows, sources))
             left = 0 if ends_epoch else left - len(rows)
     finally:
         producer.close()
 
 
-def _as_received(span: Span, tables: list[PlannedTable]) -> tuple[pa.RecordBatch, bool]:
-    """The span's samples as a client would have them, and whether they end the epoch."""
+def _as_received(span: Span, tables: list[PlannedTable]) -> tuple[pa.RecordBatch, list[int], bool]:
+    """The span's samples as a client would have them, their sources, and whether they end the epoch."""
     (table,) = tables
     payload = PayloadReader(table.payload or ())
     data = bytearray(payload.left)
     payload.read_into(memoryview(data))
     received = SpanTable.from_part(bytes(data), table.sources)
-    return received.columns.arrow(0, len(table.sources)), span.ends_epoch
+    return received.columns.arrow(0, len(table.sources)), table.sources.tolist(), span.ends_epoch
 
 
 def _line(row: dict[str, Any]) -> str:

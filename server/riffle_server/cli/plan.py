@@ -16,6 +16,7 @@ from riffle_server.cli.output import json_line, print_lines, print_notes, printa
 from riffle_server.cli.reading import scan, seed_option, split_option
 from riffle_server.inspect.columns import Column, columns_by_source
 from riffle_server.inspect.forecast import Forecast, SourceForecast, Window
+from riffle_server.inspect.tokens import Loss, loss_by_source
 from riffle_server.order.constants import MIN_DEFAULT_WINDOW
 from riffle_server.recipe.sizes import format_size
 from riffle_server.service.access.recipes import recipe_at
@@ -42,6 +43,7 @@ class Plan:
     warnings: list[str]
     columns: dict[str, list[Column]]  # by source
     notes: list[str]  # from the listing and the scan, such as what was left out
+    loss: dict[str, Loss]  # by source, where it has a mask or documents that are too long
 
 
 def _count(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
@@ -107,6 +109,7 @@ def _plan(forecast: Forecast, resources: Resources, samples: int | None, batch_s
         [*_about_sources(sources, budget, batch_size or 0), *_about_serving(forecast, resources)],
         columns_by_source(scanned_recipe),
         list(map(redact, scanned_recipe.notes)),
+        loss_by_source(scanned_recipe),
     )
 
 
@@ -175,8 +178,16 @@ def _report(result: Plan, name: str, resources: Resources) -> list[str]:
         "",
         "The drawn counts are estimates from the shares.",
         f"The shuffle holds {format_size(result.window_bytes)} at once. --memory is {format_size(resources.memory)}.",
+        *(_loss(name, each) for name, each in result.loss.items()),
         *_columns(result.columns),
     ]
+
+
+def _loss(name: str, loss: Loss) -> str:
+    facts = [] if loss.too_long is None else [f"{_counted(loss.too_long, 'document')} too long for a sequence"]
+    if loss.share is not None:
+        facts.append(f"{'about ' * loss.is_estimate}{_percent(loss.share)} of the tokens carry loss")
+    return f"{printable(name)}: {'; '.join(facts)}."
 
 
 def _columns(by_source: Mapping[str, Sequence[Column]]) -> Iterator[str]:

@@ -6,6 +6,7 @@ Each pass packs a block anew, so the work is done when a block is read: see pack
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -18,13 +19,14 @@ from riffle_server.stages.base import BlockStage, Context
 from riffle_server.stages.packer import is_number_list
 from riffle_server.stages.rows import TOKENS
 
-_KEYS = ("length", "column", "method", "too_long", "shift", "eos", "pad")
+_KEYS = ("length", "column", "method", "too_long", "max_documents", "shift", "eos", "pad")
 _MADE_BY_PACKING = (TOKENS, "position_ids", "segment_ids")
 # Columns in which a row says which of its tokens are real or count in the loss, as libraries name them.
 TOKEN_LABELS = (
     *("labels", "label_ids", "attention_mask", "segment_ids", "loss_mask", "loss_masks", "loss_weights"),
     *("completion_mask", "assistant_mask", "assistant_masks", "label_mask"),
 )
+_FOR_CHAT = {"method": "best_fit", "too_long": "error"}
 _MAX_LENGTH = 1 << 24
 _MAX_TOKEN_ID = 2**32 - 1
 
@@ -44,16 +46,29 @@ class PackStage(BlockStage[Pack]):
         if method := fields.given("method"):
             options["method"] = method.choice(("concat", "best_fit"))
         if too_long := fields.given("too_long"):
-            options["too_long"] = too_long.choice(("split", "truncate", "error"))
+            options["too_long"] = too_long.choice(("split", "truncate", "drop", "error"))
+        if most := fields.given("max_documents"):
+            options["max_documents"] = most.integer(1, _MAX_LENGTH)
         if shift := fields.given("shift"):
             options["shift"] = shift.flag()
         if eos := fields.get("eos"):
             options["eos"] = False if eos.is_off else eos.integer(most=_MAX_TOKEN_ID)
         if pad := fields.given("pad"):
             options["pad"] = pad.integer(most=_MAX_TOKEN_ID)
-        return Pack(fields["length"].integer(1, _MAX_LENGTH), **options)
+        return Pack(fields["length"].integer(1, _MAX_LENGTH), **options, stated=frozenset(options))
+
+    @classmethod
+    def options_in(cls, settings: Mapping[str, Any]) -> Pack | None:
+        """A source of conversations has other defaults, so that none is split unless the recipe says so."""
+        pack, tokenize = settings.get(cls.key), settings.get("tokenize")
+        if pack and tokenize and tokenize.chat:
+            defaults: dict[str, Any] = {key: value for key, value in _FOR_CHAT.items() if key not in pack.stated}
+            pack = replace(pack, **defaults)
+        return pack
 
     def prepare(self, context: Context) -> None:
+        if self.options.max_documents and self.options.method != "best_fit":
+            raise self.error("`max_documents` needs `method: best_fit` in `pack`. Add that.")
         self.eos = self._eos(context)  # appended to each document
         if self.tokenized:
             self.tokens, *self.number_lists = self.tokenized
@@ -94,11 +109,11 @@ class PackStage(BlockStage[Pack]):
                 )
 
     def _eos(self, context: Context) -> int | None:
-        if self.options.eos is False:
+        if self.options.eos is False or len(self.tokenized) > 1:  # a conversation or an answer comes with its end
             return None
         if self.options.eos is not None or not self.tokenized:
             return self.options.eos
-        tokenizer = context.loaded["tokenize"].value
+        tokenizer = context.loaded["tokenize"].value.tokenizer
         if tokenizer.eos is None:
             raise RecipeError(
                 f"tokenizer {tokenizer.name} names no end-of-document token. Give its ID as `pack: {{eos: ID}}`, "

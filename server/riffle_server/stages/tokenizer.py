@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import pickle
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import chain
@@ -31,14 +30,18 @@ class Tokenizer:
     def __init__(
         self, files: TokenizerFiles, special_tokens: bool = False, packs_eos: bool = False, as_released: bool = False
     ) -> None:
-        self._pickled = pickle.dumps((files, special_tokens, packs_eos, as_released))
+        self._arguments = files, special_tokens, packs_eos, as_released
         self.name, self.files, self.notes = files.name, files, [*files.notes]
         splits_special = bool(files.config.get("split_special_tokens"))
         editable, missing = _parse(files, as_released)
         compiled, self._encode = _compile(editable, splits_special and not as_released)
         self._compiled = compiled
-        largest = max(compiled.get_vocab(with_added_tokens=True).values(), default=0)
-        self.type = pa.list_(pa.uint16() if largest < 1 << 16 else pa.uint32())
+        self.largest_id: int = max(compiled.get_vocab(with_added_tokens=True).values(), default=0)
+        self.type = pa.list_(pa.uint16() if self.largest_id < 1 << 16 else pa.uint32())
+        self.dtype = dtype_of(self.type.value_type)
+        added = compiled.get_added_tokens_decoder()
+        self.added_tokens: dict[int, str] = {number: token.content for number, token in added.items()}
+        self.special_tokens: list[str] = [token.content for token in added.values() if token.special]
         self.eos = self._eos(TokenizerFiles("", "", files.config) if as_released else files)
         if as_released and (missing or splits_special or self.eos != self._eos(files)):
             names = ", ".join(token["content"] for token in missing[:5]) or "its special tokens"
@@ -51,29 +54,47 @@ class Tokenizer:
         if packs_eos and self._after[-1:] == [self.eos]:
             self._after.pop()
         self.adds = [compiled.id_to_token(each) for each in (*self._before, *self._after)]
+        usual = {"bos_token": None if files.config else next(iter(self._before), None), "eos_token": self.eos}
+        self.named_tokens = {role: self.spelling(each) for role, each in usual.items() if each is not None}
+        self.named_tokens |= {role: token["content"] for role, token in files.named_tokens().items()}
         if not special_tokens:
             self._before, self._after = [], []
         changes = [[] if as_released else missing, splits_special and not as_released, self._before, self._after]
         text = files.definition + (json.dumps(changes, sort_keys=True) if any(changes) else "")
         self.digest = hashlib.sha256(text.encode()).hexdigest()
 
-    def __reduce__(self) -> tuple[Callable[[bytes], Tokenizer], tuple[bytes]]:
-        return _unpickled, (self._pickled,)
+    def __reduce__(self) -> tuple[Callable[..., Tokenizer], tuple[object, ...]]:
+        return _shared, self._arguments
 
     def encode(self, texts: pa.Array) -> pa.Array:
         """A list of IDs for each text. A null has none."""
-        dtype = dtype_of(self.type.value_type)
         at_once = max(1, len(texts) * _TEXTS_AT_ONCE_BYTES // max(texts.nbytes, 1))
         parts = [pa.array([], self.type)]
         for first in range(0, len(texts), at_once):
             some = texts.slice(first, at_once)
-            ids = [each.ids for each in self._encode(some.fill_null("").to_pylist(), add_special_tokens=False)]
+            ids = self.ids_of(some.fill_null("").to_pylist())
             if self._before or self._after:
                 pairs = zip(ids, some.is_valid().to_pylist(), strict=True)
                 ids = [self._before + each + self._after if is_text else [] for each, is_text in pairs]
             offsets = np.cumsum([0, *map(len, ids)], dtype=np.int32)
-            parts.append(pa.ListArray.from_arrays(offsets, np.fromiter(chain.from_iterable(ids), dtype, offsets[-1])))
+            values = np.fromiter(chain.from_iterable(ids), self.dtype, offsets[-1])
+            parts.append(pa.ListArray.from_arrays(offsets, values))
         return pa.concat_arrays(parts)
+
+    def ids_of(self, texts: list[str]) -> list[list[int]]:
+        """With no special tokens but those that the texts spell."""
+        return [each.ids for each in self._encode(texts, add_special_tokens=False)]
+
+    def around(self, ids: list[int], eos: int | None) -> tuple[list[int], list[int]]:
+        """What to put before and after these IDs, so that they have their special tokens and `eos` once."""
+        after = [*self._after, eos] if eos is not None and self._after[-1:] != [eos] else self._after
+        return self._before * (ids[: len(self._before)] != self._before), after * (ids[-len(after) :] != after)
+
+    def spelling(self, token: int) -> str:
+        return str(self._compiled.id_to_token(token) or "")
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._compiled.decode(list(ids), skip_special_tokens=False))
 
     def _eos(self, files: TokenizerFiles) -> int | None:
         named = files.named_tokens().get("eos_token")
@@ -102,9 +123,9 @@ class Tokenizer:
 
 
 @lru_cache(4)
-def _unpickled(arguments: bytes) -> Tokenizer:
+def _shared(files: TokenizerFiles, special_tokens: bool, packs_eos: bool, as_released: bool) -> Tokenizer:
     """A worker is sent the tokenizer with every batch, and builds it once."""
-    return Tokenizer(*pickle.loads(arguments))
+    return Tokenizer(files, special_tokens, packs_eos, as_released)
 
 
 def _parse(files: TokenizerFiles, as_released: bool) -> tuple[Any, list[Token]]:

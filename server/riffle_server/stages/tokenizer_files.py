@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from riffle import RecipeError
+from riffle_server.recipe.document import decode_text
 from riffle_server.storage.access import Storage
+from riffle_server.storage.secrets import redact_path
 
-INSTALL = '`tokenize` needs the tokenizers package: pip install "riffle-data[tokenize]"'
+INSTALL = '`tokenize` needs the packages tokenizers and jinja2: pip install "riffle-data[tokenize]"'
 _NAMED_FIRST = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_MAX_TEMPLATE_BYTES = 1 << 20
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 Token = dict[str, Any]  # the arguments of an AddedToken
@@ -22,10 +25,11 @@ Token = dict[str, Any]  # the arguments of an AddedToken
 class TokenizerFiles:
     name: str
     definition: str  # the text of tokenizer.json
-    config: Mapping[str, Any] = field(default_factory=dict)  # tokenizer_config.json
-    special: Mapping[str, Any] = field(default_factory=dict)  # special_tokens_map.json
-    added: Mapping[str, int] = field(default_factory=dict)  # added_tokens.json
+    config: Mapping[str, Any] = field(default_factory=dict, hash=False)  # tokenizer_config.json
+    special: Mapping[str, Any] = field(default_factory=dict, hash=False)  # special_tokens_map.json
+    added: Mapping[str, int] = field(default_factory=dict, hash=False)  # added_tokens.json
     notes: tuple[str, ...] = ()
+    templates: tuple[tuple[str, str], ...] = ()  # chat templates by name, if they were asked for
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -62,7 +66,9 @@ def _token(stated: object, **flags: bool) -> Token | None:
     return {"content": stated, **flags} if isinstance(stated, str) and stated else None
 
 
-def read_tokenizer(name: str, storage_options: Mapping[str, Any], as_released: bool = False) -> TokenizerFiles:
+def read_tokenizer(
+    name: str, storage_options: Mapping[str, Any], as_released: bool = False, for_chat: bool = False
+) -> TokenizerFiles:
     """`name` is a tokenizer.json, a folder that has one, or a name on the Hugging Face hub."""
     notes: list[str] = []
     is_path = "://" in name or Path(name).is_absolute()
@@ -82,7 +88,31 @@ def read_tokenizer(name: str, storage_options: Mapping[str, Any], as_released: b
     is_old = "added_tokens_decoder" not in config
     special = side_file("special_tokens_map.json") if is_old or not config.get("eos_token") else {}
     added = side_file("added_tokens.json") if is_old else {}
-    return TokenizerFiles(name, definition, config, special, added, tuple(notes))
+    templates = _templates(read, config, side_file) if for_chat else {}
+    return TokenizerFiles(name, definition, config, special, added, tuple(notes), tuple(templates.items()))
+
+
+def _templates(
+    read: Callable[[str], bytes | None], config: Mapping[str, Any], side_file: Callable[[str], dict[str, Any]]
+) -> dict[str, str]:
+    """Files of Jinja come before the config, and that before what a processor saved."""
+    if default := read("chat_template.jinja"):
+        found = {"default": default, "tool_use": read("additional_chat_templates/tool_use.jinja")}
+        return {name: decode_text(text) for name, text in found.items() if text}
+    stated = config.get("chat_template") or side_file("chat_template.json").get("chat_template")
+    if isinstance(stated, list):
+        stated = {each.get("name"): each.get("template") for each in stated if isinstance(each, dict)}
+    named = stated if isinstance(stated, dict) else {"default": stated}
+    return {name: text for name in ("default", "tool_use") if isinstance(text := named.get(name), str)}
+
+
+def read_template(path: str, storage_options: Mapping[str, Any]) -> str:
+    storage = Storage(storage_options if "://" in path else {})
+    if storage.is_folder(path) or (info := storage.stat(path)) is None:
+        raise RecipeError(f"chat_template {redact_path(path)} is not a file. Name a file of Jinja.")
+    if info.size > _MAX_TEMPLATE_BYTES or path.lower().endswith(".json"):
+        raise RecipeError(f"chat_template {redact_path(path)} is JSON, or over 1 MiB. Name a file of Jinja alone.")
+    return decode_text(bytes(storage.file(info).read(0, info.size)))
 
 
 def _in_folder(name: str, storage_options: Mapping[str, Any]) -> tuple[str, Callable[[str], bytes | None]]:

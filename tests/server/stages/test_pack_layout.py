@@ -25,3 +25,20 @@ def test_every_key_gives_as_many_sequences_and_leaves_out_no_token(method, shift
         assert len(tokens) - lengths.sum() <= shift * count
         assert len(counts) == count
         assert all(0 < part.sum() <= pack.length + shift for part in np.split(spans, np.cumsum(counts))[:-1])
+
+
+def test_best_fit_under_max_documents_is_what_placing_one_at_a_time_gives():
+    generator = np.random.default_rng(0)
+    for _ in range(200):
+        pack = Pack(12, method="best_fit", max_documents=int(generator.integers(1, 5)))
+        lengths, expected = generator.integers(1, 13, generator.integers(1, 20)), []
+        for length in sorted(lengths.tolist(), reverse=True):
+            fitting = [each for each in expected if sum(each) + length <= 12 and len(each) < pack.max_documents]
+            if fitting:
+                max(fitting, key=sum).append(length)
+            else:
+                expected.append([length])
+
+        _, _, spans, counts = lay_out(pack, lengths, None)
+
+        assert [each.tolist() for each in np.split(spans, np.cumsum(counts))[:-1]] == expected

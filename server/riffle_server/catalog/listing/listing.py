@@ -14,6 +14,7 @@ from riffle_server.catalog.listing.shard_sets import set_notes
 from riffle_server.formats.registry import find_format
 from riffle_server.order.constants import shard_sort_key
 from riffle_server.recipe.values import FormatChoice, Source
+from riffle_server.stages.tokenize import with_turns_as_json
 from riffle_server.storage.access import Storage
 from riffle_server.storage.files import FileInfo
 
@@ -86,6 +87,7 @@ def _named(
     def choice(shard: Found) -> FormatChoice:
         if (key := (shard.format, id(shard.options))) not in choices:
             options = source.format.options if shard.options is None else shard.options
+            options = with_turns_as_json(options, shard.format, source)
             choices[key] = FormatChoice(shard.format, options, source.as_released)
             find_format(choices[key])  # checks the options while the recipe's place is at hand
         return choices[key]
