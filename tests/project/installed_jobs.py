@@ -87,6 +87,17 @@ def hf():
         assert (result.global_step, stream.position) == (2, 4)
 
 
+def trl():
+    import transformers
+    from trl import SFTConfig
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, **sizes))
+    arguments, stream = SFTConfig("out", max_steps=2, use_cpu=True, bf16=False), riffle.Stream(TOKENS, 2)
+    riffle.trl.SFTTrainer(model, arguments, train_dataset=stream, processing_class=transformers.ByT5Tokenizer()).train()
+    assert stream.position == 4
+
+
 def lightning():
     import lightning
 

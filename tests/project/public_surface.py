@@ -14,7 +14,15 @@ from riffle_server.storage.files import File
 from tests.project.test_manual import commands
 
 PINNED = Path(__file__).parents[1] / "golden" / "public_surface.txt"
-MODULES = ("riffle", "riffle.torch", "riffle.hf", "riffle.lightning", "riffle.ray", "riffle_server.formats")
+MODULES = (
+    "riffle",
+    "riffle.torch",
+    "riffle.hf",
+    "riffle.trl",
+    "riffle.lightning",
+    "riffle.ray",
+    "riffle_server.formats",
+)
 # Riffle's own code uses these across modules, but the manual does not offer them.
 NOT_OFFERED = {
     "Batch": {"__init__"},

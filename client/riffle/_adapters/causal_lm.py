@@ -8,7 +8,7 @@ from one document to the next.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -40,18 +40,31 @@ def is_packed(batch: Batch) -> bool:
 
 
 class Documents:
-    """`others` names further columns with a number for each token, which are laid out as the tokens are."""
+    """`others` names further columns with a number for each token, which are laid out as the tokens are.
 
-    def __init__(self, batch: Batch, others: Iterable[str] = ()) -> None:
-        if "input_ids" not in batch:
+    `prefix` begins the name of each column. `truncate` narrows the mask of real tokens, for rows that are not packed.
+    """
+
+    def __init__(
+        self,
+        batch: Batch,
+        others: Iterable[str] = (),
+        prefix: str = "",
+        truncate: Callable[[np.ndarray], np.ndarray] | None = None,
+    ) -> None:
+        if f"{prefix}input_ids" not in batch:
             raise DataError(
-                f"a causal model needs the column 'input_ids', and the batch has: {', '.join(batch)}. Add `tokenize` "
-                "to the recipe, or rename the column of tokens with `columns`."
+                f"a causal model needs the column '{prefix}input_ids', and the batch has: {', '.join(batch)}. Add "
+                "`tokenize` to the recipe, or rename the column of tokens with `columns`."
             )
-        grid = _Grid(batch)
+        grid = _Grid(batch, prefix)
         real = grid.filled & batch.valid[:, None] & (grid.column("attention_mask", 1) != 0)
+        self._width = real.shape[1]
         if is_packed(batch):
             real &= batch["segment_ids"] != 0
+        elif truncate is not None:
+            real = truncate(real)
+            self._width = real.sum(axis=1).max(initial=1)
         labels = _labels(grid)
         columns, start, stop = batch._part.table.columns, batch._part.start, batch._part.stop
         continues = columns.last_label_continues(start, stop) if isinstance(columns, PackedColumns) else None
@@ -74,9 +87,9 @@ class Documents:
             self._tokens["shift_labels"] = targets = np.roll(self._tokens["labels"], -1)
             continues &= real[:, -1]
             targets[self._counts.cumsum()[continues] - 1] = last_labels[continues]
-        self._has_positions = "position_ids" in batch
+        self._has_positions = f"{prefix}position_ids" in batch
         # A stored mask may leave holes within a document, which would part it.
-        self._slots = real if self._has_positions and "attention_mask" not in batch else self._left_aligned(real.shape)
+        self._slots = real if is_packed(batch) and "attention_mask" not in batch else self._left_aligned()
 
     @property
     def is_shifted(self) -> bool:
@@ -95,7 +108,7 @@ class Documents:
 
     def padded(self) -> dict[str, Any]:
         """For documents that have a row each. Every causal model takes this form."""
-        slots = self._left_aligned(self._slots.shape)
+        slots = self._left_aligned()
         arrays = self._laid_out(slots)
         del arrays["position_ids"]
         slots[:, 0] = True  # attention over no token at all can give NaN
@@ -108,8 +121,8 @@ class Documents:
         numbers = (arrays["position_ids"] == 0).cumsum(axis=1, dtype=np.int32) - 1
         return _inputs(arrays | _offsets(arrays["position_ids"]) | {"seq_idx": numbers})
 
-    def _left_aligned(self, shape: tuple[int, ...]) -> np.ndarray:
-        slots: np.ndarray = np.arange(shape[1]) < self._counts[:, None]
+    def _left_aligned(self) -> np.ndarray:
+        slots: np.ndarray = np.arange(self._width) < self._counts[:, None]
         return slots
 
     def _laid_out(self, slots: np.ndarray) -> dict[str, Any]:
@@ -124,15 +137,15 @@ class Documents:
 class _Grid:
     """A batch's columns as arrays of (rows, tokens), whether it is packed or ragged."""
 
-    def __init__(self, batch: Batch) -> None:
-        self._batch = batch
-        lengths = np.maximum(self._read("input_ids")[0], 0)
+    def __init__(self, batch: Batch, prefix: str) -> None:
+        self._batch, self._prefix = batch, prefix
+        lengths = np.maximum(self._read(f"{prefix}input_ids")[0], 0)
         self._lengths, self.filled = lengths, np.arange(lengths.max(initial=1)) < lengths[:, None]
         self.tokens = _whole_numbers("input_ids", self.column("input_ids", 0))
 
     def column(self, name: str, default: Any) -> np.ndarray:
         """As in `pack`, `default` stands in where the batch or a row lacks the column."""
-        if name not in self._batch:
+        if (name := self._prefix + name) not in self._batch:
             return np.broadcast_to(default, self.filled.shape)
         lengths, values = self._read(name)
         if (wrong := (lengths >= 0) & (lengths != self._lengths)).any():

@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Iterator
 
 # The adapters rely on hooks that older versions lack or call in another order, which may show only at a resume.
-OLDEST = {"accelerate": "1.16.0", "lightning": "2.6.6", "transformers": "5.27.1"}
+OLDEST = {"accelerate": "1.16.0", "lightning": "2.6.6", "transformers": "5.27.1", "trl": "1.20.0"}
 
 
 @contextlib.contextmanager

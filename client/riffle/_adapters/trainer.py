@@ -17,6 +17,7 @@ from riffle._adapters.accelerate import PreparedLoader, check_rank, refuse_seque
 from riffle._adapters.continuous import ContinuousLoader
 from riffle._adapters.fillers import WithoutFillers
 from riffle._adapters.trainer_inputs import CausalModel, DefaultTransform, computes_own_loss
+from riffle._adapters.workers import Transform
 from riffle._stream.stream import Stream, cursor_of
 from riffle._wire.errors import CheckpointError, RecipeError
 from riffle._wire.packed import IGNORED_LABEL
@@ -24,7 +25,7 @@ from riffle.torch import DataLoader, IterableDataset
 
 _KEY = "riffle"
 _ACCUMULATION, _SINCE = "accumulation", "counted_since"
-_OURS = (Stream, IterableDataset, DataLoader)
+STREAMED = (Stream, IterableDataset, DataLoader)  # the datasets that are Riffle's
 _LOADER_OPTIONS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context")
 
 
@@ -44,7 +45,7 @@ class Trainer(transformers.Trainer):
     _is_unchecked = False  # the next inputs are the first of a `train` or of an evaluation
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(self.train_dataset, _OURS):
+        if not isinstance(self.train_dataset, STREAMED):
             self._training = None
             return super().train(resume_from_checkpoint, *args, **kwargs)
         if self.args.auto_find_batch_size:
@@ -60,11 +61,11 @@ class Trainer(transformers.Trainer):
         self._counted_since = state[_SINCE] if counts_on and not self.args.ignore_data_skip else step
         self._is_unchecked = True
         # On the instance, so that it also covers a subclass's own `training_step`.
-        with _changed(self, {"training_step": functools.partial(self._weighted_step, self.training_step)}):
+        with changed(self, {"training_step": functools.partial(self._weighted_step, self.training_step)}):
             return super().train(folder or resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
-        return self._training_loader() if isinstance(self.train_dataset, _OURS) else super().get_train_dataloader()
+        return self._training_loader() if isinstance(self.train_dataset, STREAMED) else super().get_train_dataloader()
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if isinstance(dataloader, ContinuousLoader):
@@ -96,7 +97,7 @@ class Trainer(transformers.Trainer):
         if not self._is_weightless(inputs):
             return step(model, inputs, *args)
         backward = self.accelerator.backward
-        with _changed(self.accelerator, {"backward": lambda loss, **options: backward(loss * 0, **options)}):
+        with changed(self.accelerator, {"backward": lambda loss, **options: backward(loss * 0, **options)}):
             return torch.zeros_like(step(model, inputs, *args))
 
     def _prepare_inputs(self, inputs: Any) -> Any:
@@ -130,10 +131,12 @@ class Trainer(transformers.Trainer):
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         own: Any = self.eval_dataset
         data = own[eval_dataset] if isinstance(eval_dataset, str) else own if eval_dataset is None else eval_dataset
-        return self._evaluation_loader(data) if isinstance(data, _OURS) else super().get_eval_dataloader(eval_dataset)
+        return (
+            self._evaluation_loader(data) if isinstance(data, STREAMED) else super().get_eval_dataloader(eval_dataset)
+        )
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        is_ours = isinstance(test_dataset, _OURS)
+        is_ours = isinstance(test_dataset, STREAMED)
         return self._evaluation_loader(test_dataset) if is_ours else super().get_test_dataloader(test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -142,7 +145,7 @@ class Trainer(transformers.Trainer):
         # Each rank's loss is then the mean of its own batch, repeated for each sample that the batch could hold.
         settings = {"per_device_eval_batch_size": dataloader._largest, "average_tokens_across_devices": False}
         own = {"gather_function": dataloader._gather, "_is_unchecked": True}
-        with _changed(self.args, settings), _changed(self, own):
+        with changed(self.args, settings), changed(self, own):
             output = super().evaluation_loop(dataloader, *args, **kwargs)  # type: ignore[arg-type]
         return output._replace(num_samples=dataloader._loader._extent.end)
 
@@ -178,9 +181,12 @@ class Trainer(transformers.Trainer):
         options = {name: getattr(owner, prefix + name) for name in _LOADER_OPTIONS}
         if isinstance(data, DataLoader):
             options |= {"timeout": data.timeout, "worker_init_fn": data.worker_init_fn, "generator": data.generator}
-        transform = transform or DefaultTransform.of(self, is_training)
+        transform = transform or self._default_transform(is_training)
         keeps_copies = is_training and computes_own_loss(self)  # such a loss may need equal batches on all ranks
         return DataLoader(stream, WithoutFillers(transform, keeps_copies), **options)
+
+    def _default_transform(self, is_training: bool) -> Transform:
+        return DefaultTransform.of(self, is_training)
 
 
 class _EvaluationLoader(PreparedLoader):
@@ -195,7 +201,7 @@ def _without_labels(inputs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _changed(target: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
+def changed(target: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
     before = {name: getattr(target, name) for name in attributes}
     vars(target).update(attributes)
     try:

@@ -25,6 +25,7 @@ from riffle._wire.packed import IGNORED_LABEL
 
 log = logging.getLogger("riffle")
 
+_TRL_SFT = "trl.trainer.sft_trainer"  # its loss and its collator take labels as those of Transformers do
 _USE_CAUSAL_LM = "Leave the inputs to riffle.hf.Trainer, or make them with riffle.hf.causal_lm."
 
 
@@ -174,14 +175,14 @@ def _inner_model(trainer: Any) -> Any:
 
 def _is_overridden(target: Any, method: str) -> bool:
     """`transformers_modules` is a model's code from the hub."""
-    owner = next(kind for kind in type(target).__mro__ if method in vars(kind))
-    return owner.__module__.partition(".")[0] not in ("transformers", "transformers_modules")
+    module = next(kind for kind in type(target).__mro__ if method in vars(kind)).__module__
+    return module != _TRL_SFT and module.partition(".")[0] not in ("transformers", "transformers_modules")
 
 
 def _is_stock(collator: Any) -> bool:
     """These only pad and make labels, which `causal_lm` does in their place. Masking tokens is another aim."""
     module = getattr(collator, "__module__", None)
-    return module == transformers.default_data_collator.__module__ and not getattr(collator, "mlm", False)
+    return module in (transformers.default_data_collator.__module__, _TRL_SFT) and not getattr(collator, "mlm", False)
 
 
 def _masks_targets(batch: Batch) -> bool:
