@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from riffle_server.formats import Shard
 from riffle_server.storage.access import Storage
-from riffle_server.storage.backends.ranged import RangedFile
+from riffle_server.storage.files import File
 
 
-class WatchedFile(RangedFile):
+class WatchedFile(File):
     """Notes the ranges that are read, and raises `fault` instead once that is set."""
 
     def __init__(self, file):

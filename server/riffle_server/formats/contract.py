@@ -19,7 +19,6 @@ from riffle._wire.columns import dtype_of
 from riffle_server.formats.base import Format, Piece, Scan, Shard, TokenFormat
 from riffle_server.formats.schema import conform, join_schemas
 from riffle_server.storage.access import Storage
-from riffle_server.storage.backends.ranged import RangedFile
 from riffle_server.storage.files import File, FileChanged, FileInfo
 
 MAX_DETAILS_BYTES = 1 << 20
@@ -74,16 +73,12 @@ class _Fault:
     good_reads: int  # that succeed first
 
 
-class _Copy(RangedFile):
+class _Copy(File):
     """A file in another store, which only `File` can reach. Its version is new, so no memo applies to it."""
 
     def __init__(self, name: str, data: pa.Buffer, fault: _Fault | None) -> None:
         super().__init__(FileInfo(f"contract://copy/{name}", len(data), os.urandom(8).hex(), 0.0))
         self._data, self._fault = data, fault
-
-    @property
-    def is_local(self) -> bool:
-        return False
 
     def check(self) -> None:
         if self._fault:

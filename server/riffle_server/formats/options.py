@@ -27,6 +27,13 @@ def flag_option(format: Format, option: str, default: bool) -> bool:
     return value
 
 
+def choice_option(format: Format, option: str, *choices: str) -> str:
+    """The first choice is the default."""
+    if (value := format.options.get(option)) not in (None, *choices):
+        raise bad_option(format, option, " or ".join(choices))
+    return value or choices[0]
+
+
 def spelled(text: str) -> str:
     """As it can be pasted into a recipe."""
     is_plain = re.fullmatch(r"(?!(?i:true|false|null|yes|no|on|off)$)[A-Za-z_][\w.]*", text)

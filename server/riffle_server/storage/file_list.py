@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from riffle_server.storage.backends.ranged import RangedFile
 from riffle_server.storage.files import File, FileInfo
 
 
@@ -19,7 +18,7 @@ class FileListInfo(FileInfo):
     table: bytes = field(repr=False, compare=False, kw_only=True)
 
 
-class FileList(RangedFile):
+class FileList(File):
     """Its own bytes are just its name, which is a digest of its members' names."""
 
     def __init__(self, info: FileListInfo, open_file: Callable[[FileInfo], File]) -> None:

@@ -15,8 +15,7 @@ from typing import Any, cast
 import pyarrow as pa
 
 from riffle_server import native
-from riffle_server.storage.backends.ranged import RangedFile
-from riffle_server.storage.files import FileInfo
+from riffle_server.storage.files import File, FileInfo
 from riffle_server.workers.channel import Channel, Message, error_message
 from riffle_server.workers.pool import POOL
 
@@ -46,7 +45,7 @@ class _Server:
         self._channel.send(Message("result", None if is_generator else result))
 
 
-class _ServedFile(RangedFile):
+class _ServedFile(File):
     """The server reads it. So workers open no connections, and the server's counters and retries cover every read."""
 
     def __init__(self, server: _Server, info: FileInfo, is_local: bool) -> None:

@@ -18,14 +18,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from riffle import DataError, RecipeError
+from riffle import DataError
 from riffle_server.formats.arrays.hdf5_chunks import list_chunks, read_chunked
 from riffle_server.formats.arrays.hdf5_datasets import Choice, Dataset, find_tables
 from riffle_server.formats.arrays.hdf5_files import load_h5py, with_h5py
-from riffle_server.formats.arrays.named_arrays import names_option, sample_option
+from riffle_server.formats.arrays.named_arrays import names_option
 from riffle_server.formats.base import VALUES_PER_ROW, VARIES, Format, Piece, Scan, ScanWarning, Shard
 from riffle_server.formats.class_names import CLASSES, describe_classes
 from riffle_server.formats.limits import MAX_ROW_BYTES, READ_BATCH_BYTES
+from riffle_server.formats.options import choice_option
 from riffle_server.formats.schema import conform, join_schemas
 from riffle_server.formats.tensors import (
     Array,
@@ -58,13 +59,10 @@ class Hdf5(Format):
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
-        names, groups = (names_option(self.options.get(option), self.name, option) for option in ("datasets", "groups"))
-        sample = sample_option(self.options.get("sample"), self.name, ("row", "group" if groups else "file"))
-        self._choice = Choice(names, groups, sample)
-        strings = self.options.get("strings", "text")
-        if strings not in ("text", "bytes"):
-            raise RecipeError(f"option strings of format hdf5 is {strings!r}. Use text or bytes.")
-        self._strings = pa.string() if strings == "text" else pa.binary()
+        groups = names_option(self, "groups")
+        sample = choice_option(self, "sample", "row", "group" if groups else "file")
+        self._choice = Choice(names_option(self, "datasets"), groups, sample)
+        self._strings = pa.string() if choice_option(self, "strings", "text", "bytes") == "text" else pa.binary()
 
     def scan(self, shard: Shard) -> Scan:
         file = shard.file

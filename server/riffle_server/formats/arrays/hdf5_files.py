@@ -21,8 +21,7 @@ import pyarrow as pa
 
 from riffle import DataError, RecipeError, RiffleError
 from riffle_server.formats.isolation import require_worker
-from riffle_server.storage.backends.ranged import Reader
-from riffle_server.storage.files import File, FileInfo
+from riffle_server.storage.files import File, FileInfo, Reader
 
 T = TypeVar("T")
 

@@ -7,10 +7,9 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from riffle import RecipeError
-from riffle_server.formats.base import Ambiguous, ScanWarning
+from riffle_server.formats.base import Ambiguous, Format, ScanWarning
+from riffle_server.formats.options import list_option
 
 Shapes = Mapping[str, tuple[tuple[int, ...], int]]  # by name: the shape, and the bytes of one value
 
@@ -18,11 +17,10 @@ SPLIT_WORD = re.compile(r"(?<![a-z])(?:train(?:ing)?|val(?:id(?:ation)?)?|dev|te
 _MOST_NAMED = 100
 
 
-def names_option(value: Any, format_name: str, option: str) -> list[str]:
+def names_option(format: Format, option: str) -> list[str]:
     """The names that a recipe gave: one, a list, or none."""
-    names = [] if value is None else [value] if isinstance(value, str) else value
-    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-        raise RecipeError(f"option {option} of format {format_name} is {value!r}. Give a list of names, as in [x, y].")
+    value = format.options.get(option)
+    names = [] if value is None else [value] if isinstance(value, str) else list_option(format, option)
     return [name.strip("/") for name in names]
 
 
@@ -40,13 +38,6 @@ def check_names(names: Sequence[str], present: Sequence[str], path: str, option:
                 f"{path} has no array of rows named {wanted!r}. It has: {listed or 'none'}. "
                 f"Correct the format's option `{option}`."
             )
-
-
-def sample_option(value: Any, format_name: str, choices: Sequence[str] = ("row", "file")) -> str:
-    """What makes one sample: an index on the first axis, or all of a file or group."""
-    if value is not None and value not in choices:
-        raise RecipeError(f"option sample of format {format_name} is {value!r}. Use {' or '.join(choices)}.")
-    return str(value or "row")
 
 
 def choose_columns(

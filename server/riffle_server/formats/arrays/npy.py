@@ -17,11 +17,12 @@ import numpy as np
 import pyarrow as pa
 
 from riffle import DataError, RecipeError
-from riffle_server.formats.arrays.named_arrays import check_names, choose_columns, is_named, names_option, sample_option
+from riffle_server.formats.arrays.named_arrays import check_names, choose_columns, is_named, names_option
 from riffle_server.formats.arrays.side_by_side import SideBySide
 from riffle_server.formats.base import Ambiguous, Format, Piece, Scan, Shard
 from riffle_server.formats.columnar import damaged
 from riffle_server.formats.limits import MAX_COLUMNS, MAX_ROW_BYTES, READ_BATCH_BYTES
+from riffle_server.formats.options import choice_option
 from riffle_server.formats.tensors import (
     Array,
     arrow_type,
@@ -83,7 +84,7 @@ class _NumPy(Format):
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
-        self._is_one_row = sample_option(self.options.get("sample"), self.name) == "file"
+        self._is_one_row = choice_option(self, "sample", "row", "file") == "file"
 
     def row_offsets(self, scan: Scan) -> Mapping[str, int]:
         arrays = {name: _Stored(*stored) for name, stored in scan.details["arrays"].items()}
@@ -156,7 +157,7 @@ class Npz(_NumPy):
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
-        self._names = names_option(self.options.get("arrays"), self.name, "arrays")
+        self._names = names_option(self, "arrays")
 
     def scan(self, shard: Shard) -> Scan:
         with _reporting_damage(shard.file, self.kind), shard.file.open(HEADER_BUFFER_BYTES) as stream:

@@ -17,9 +17,8 @@ from urllib.parse import unquote
 import fsspec
 
 from riffle import DataError, RecipeError, Unavailable
-from riffle_server.storage.backends.ranged import RemoteFile
-from riffle_server.storage.backends.retry import RESTORE, Fault, Kind, answered, kind_of_status, retrying
-from riffle_server.storage.files import File, FileInfo
+from riffle_server.storage.backends.retry import RESTORE, Fault, Kind, answered, kind_of_status, only_range, retrying
+from riffle_server.storage.files import File, FileInfo, RemoteFile
 from riffle_server.storage.secrets import redact, redact_path
 
 T = TypeVar("T")
@@ -67,7 +66,7 @@ class Filesystem:
         def attempt() -> bytes | None:
             try:
                 data = _sorting_faults(partial(self._fs.cat_file, file.info.path, start=start, end=stop))
-                data = None if data is None else only_range(data, file.size, start, stop)
+                data = only_range(data, file.size, start, stop)
             except Fault as fault:
                 if fault.kind is not Kind.UNREACHABLE:
                     file.check()  # a shorter version explains a short or refused range
@@ -160,14 +159,6 @@ class Web(Filesystem):
                 yield name, None
             elif info := self.stat(base + name):
                 yield name, info
-
-
-def only_range(data: bytes, file_size: int, start: int, stop: int) -> bytes:
-    if len(data) == file_size:  # a server that ignores ranges
-        return data[start:stop]
-    if len(data) != stop - start:
-        raise Fault(Kind.PASSING, f"the answer had {len(data):,} of {stop - start:,} bytes")
-    return data
 
 
 def _trusting(bundle: str) -> ssl.SSLContext:

@@ -10,10 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 from riffle import RecipeError
-from riffle_server.storage.backends.filesystem import Filesystem, T, only_range
-from riffle_server.storage.backends.ranged import RemoteFile
-from riffle_server.storage.backends.retry import Fault, Kind, answered
-from riffle_server.storage.files import File, FileInfo
+from riffle_server.storage.backends.filesystem import Filesystem, T
+from riffle_server.storage.backends.retry import Fault, Kind, answered, only_range
+from riffle_server.storage.files import File, FileInfo, RemoteFile
 
 try:
     from huggingface_hub import HfApi, HfFileSystem, get_session, hf_hub_url
@@ -50,7 +49,7 @@ class Hub(Filesystem):
 
     def _read(self, file: File, start: int, stop: int) -> bytes | None:
         # HfFileSystem's own reads fetch ahead, and have retries of their own.
-        def attempt() -> bytes:
+        def attempt() -> bytes | None:
             wanted = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
             headers = build_hf_headers(token=self._api.token) | wanted
             answer = get_session().get(file.info.pinned_url, headers=headers, timeout=_TIMEOUT_SECONDS)

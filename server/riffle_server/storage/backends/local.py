@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 import pyarrow as pa
 
 from riffle import AccessDenied, DataError, RiffleError, Unavailable
-from riffle_server.storage.backends.ranged import RangedFile
 from riffle_server.storage.counters import COUNTERS
 from riffle_server.storage.files import File, FileInfo
 from riffle_server.storage.pool import Pool
@@ -62,7 +61,7 @@ class Disk:
         return self._file(info)
 
 
-class LocalFile(RangedFile):
+class LocalFile(File):
     def __init__(self, info: FileInfo) -> None:
         super().__init__(info)
         self._disk_path = disk_path(info.path)
@@ -83,10 +82,7 @@ class LocalFile(RangedFile):
         if not 0 <= start <= self.size - size:
             raise self._outside(start, start + size)
         if size:
-            try:
-                self._fill(target.cast("B"), start)
-            except OSError as error:
-                raise self._failure(error) from None
+            self._fill(target.cast("B"), start)
             COUNTERS.add(bytes_read=size, requests=1, read_seconds=time.perf_counter() - began)
 
     def will_read(self, start: int, stop: int) -> None:
@@ -96,30 +92,26 @@ class LocalFile(RangedFile):
                 os.posix_fadvise(descriptor.number, start, stop - start, os.POSIX_FADV_WILLNEED)
 
     def _fetch(self, start: int, stop: int) -> pa.Buffer:
-        try:
-            return self._read(start, stop)
-        except OSError as error:
-            raise self._failure(error) from None
-
-    def _failure(self, error: OSError) -> RiffleError:
-        self._release()  # a stale NFS handle is cured by opening again
-        self.check()
-        return _fault(self.path, error)
-
-    def _read(self, start: int, stop: int) -> pa.Buffer:
         data = pa.allocate_buffer(stop - start)
         self._fill(memoryview(data), start)
         return data
 
     def _fill(self, view: memoryview, start: int) -> None:
-        descriptor = _DESCRIPTORS.get(self._key, self._open)
-        done = 0
-        while done < len(view):
-            count = os.preadv(descriptor.number, [view[done:]], start + done)
-            if not count:
-                raise OSError(errno.EIO, "it gave fewer bytes than its size")
-            done += count
+        try:
+            descriptor, done = _DESCRIPTORS.get(self._key, self._open), 0
+            while done < len(view):
+                count = os.preadv(descriptor.number, [view[done:]], start + done)
+                if not count:
+                    raise OSError(errno.EIO, "it gave fewer bytes than its size")
+                done += count
+        except OSError as error:
+            raise self._failure(error) from None
         self.check()  # afterwards, so that a write during the read is seen too
+
+    def _failure(self, error: OSError) -> RiffleError:
+        self._release()  # a stale NFS handle is cured by opening again
+        self.check()
+        return _fault(self.path, error)
 
     def _open(self) -> _Descriptor:
         began = time.perf_counter()
@@ -141,9 +133,12 @@ class LocalFile(RangedFile):
 class MappedFile(LocalFile):
     """Reads are views of the file, not copies: rewriting it in place alters them, and truncating it is fatal."""
 
-    def _read(self, start: int, stop: int) -> pa.Buffer:
+    def _fetch(self, start: int, stop: int) -> pa.Buffer:
         self.check()
-        return _MAPS.get(self._key, self._map).slice(start, stop - start)
+        try:
+            return _MAPS.get(self._key, self._map).slice(start, stop - start)
+        except OSError as error:
+            raise self._failure(error) from None
 
     def _map(self) -> pa.Buffer:
         began = time.perf_counter()

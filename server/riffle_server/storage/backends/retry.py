@@ -90,6 +90,14 @@ def answered(who: str, status: object, message: object) -> str:
     return f"{who} answered {status}: {words}." if words else f"{who} answered {status}."
 
 
+def only_range(data: bytes | None, file_size: int, start: int, stop: int) -> bytes | None:
+    if data is None or len(data) == stop - start:
+        return data
+    if len(data) == file_size:  # a server that ignores ranges
+        return data[start:stop]
+    raise Fault(Kind.PASSING, f"the answer had {len(data):,} of {stop - start:,} bytes")
+
+
 def kind_of_status(status: int) -> Kind:
     if status in (401, 403):
         return Kind.DENIED

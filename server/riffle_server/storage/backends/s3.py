@@ -9,10 +9,9 @@ from functools import partial
 from typing import Any
 
 from riffle import AccessDenied
-from riffle_server.storage.backends.ranged import RemoteFile
-from riffle_server.storage.backends.retry import Fault, Kind, retrying
+from riffle_server.storage.backends.retry import Fault, Kind, only_range, retrying
 from riffle_server.storage.backends.s3_session import Replaced, S3Session
-from riffle_server.storage.files import File, FileInfo, MaybeMissing
+from riffle_server.storage.files import File, FileInfo, MaybeMissing, RemoteFile
 
 _BUCKET_AND_KEY = re.compile(r"\w+://(arn:[^/]*:accesspoint/[^/]+|[^/]*)/?(.*)", re.S)
 _FOLDER_MARKERS = ("/", "_$folder$")
@@ -66,9 +65,7 @@ class S3:
         def attempt() -> bytes | None:
             conditions = {"Range": f"bytes={start}-{stop - 1}", "IfMatch": f'"{file.info.version}"'}
             data = self._session.get(partial(_verify, file.info, start, stop), **_address(file.info.path), **conditions)
-            if data is not None and len(data) != stop - start:
-                raise Fault(Kind.PASSING, f"the answer had {len(data):,} of {stop - start:,} bytes")
-            return data
+            return only_range(data, file.size, start, stop)
 
         with contextlib.suppress(Replaced):
             return retrying(attempt, "read", file.path, counted=True)
