@@ -115,3 +115,10 @@ def test_the_examples_of_the_readme_and_the_python_reference_run(tmp_path, monke
     for example in examples(ROOT / "docs" / "python.md", "python"):
         exec(example, scope)
     assert len(scope["dataset"]) == 100
+
+
+def test_the_files_that_the_map_of_the_code_names_exist():
+    paths = [str(path) for top in ("client", "server", "tests") for path in (ROOT / top).rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / "ARCHITECTURE.md").read_text())
+    assert "order/window.py" in named
+    assert [name for name in named if not any(path.endswith(f"/{name}") for path in paths)] == []
