@@ -73,9 +73,8 @@ class Csv(TextFormat):
                 raise with_quotes from None
             raise
         if isinstance(with_quotes, BackslashedQuotes):
-            return scan._replace(
-                warnings=[ScanWarning(f"It is read with its quotes as text, but {BACKSLASHED_QUOTES}")]
-            )
+            warning = ScanWarning(f"It is read with its quotes as text, but {BACKSLASHED_QUOTES}")
+            return scan._replace(warnings=[warning, *scan.warnings])
         return scan
 
     def runs(self, text: TextFile, details: Mapping[str, Any]) -> Iterator[Run]:
@@ -137,7 +136,7 @@ class Csv(TextFormat):
             "names": columns.names,
             "tidy": tidy,
         }
-        return TextScan(columns.schema(text.path), pieces, details, header.warnings)
+        return TextScan(columns.schema(text.path), pieces, details, [*header.warnings, *columns.warnings])
 
     def _character(self, option: str, words: Mapping[str, str]) -> str | None:
         if (value := self.options.get(option)) is None:
@@ -166,6 +165,7 @@ class _Columns:
         stated = dict.fromkeys(self.names, types) if isinstance(types, str) else types
         self._stated = {str(name): pa.type_for_alias(alias) for name, alias in stated.items()}
         self._kinds: dict[str, set[str]] = {name: set() for name in self.names}
+        self.warnings: list[ScanWarning] = []
         self._questions: dict[str, DataError] = {}
         self._totals: DataError | None = None  # set while the last row seen looks like a row of totals
 
@@ -203,6 +203,13 @@ class _Columns:
         grouped = self._cells.first_grouped(cells) if self._has_semicolons and "float" in kinds else None
         if grouped is not None:
             kinds = kinds - {"float"} | {"grouped"}
+        if "text" in kinds and name not in self._stated and self._cells.may_be_numbers(cells):
+            message = (
+                f"Column {name!r} is text, since its numbers include some like (5) or 5-, or with typeset signs or "
+                f"digits. Set the format's option `types: {{{spelled(name)}: float64}}` to read them as numbers, or "
+                f"`types: {{{spelled(name)}: string}}`."
+            )
+            self.warnings.append(ScanWarning(message, name))
         if "text" in kinds or name in self._questions or not kinds & {"missing", "ambiguous", "grouped"}:
             return kinds
         if "missing" in kinds:

@@ -15,6 +15,9 @@ _NOT_FINITE = r"(?i:nan|-?inf(inity)?)"
 _MISSING = r"#(N/[AD]|NV|¡?[A-Z][A-Z/0]*[!?])|NA|<NA>|(?i:n/a|null)|\\N"
 _GROUP_MARKS = {".": "[, \u00a0\u202f]", ",": "[. \u00a0\u202f]"}
 _FIRST_CELLS = 16
+# How accounts and typeset text write numbers: (5), 5-, a true minus sign, and full-width digits.
+_TYPESET = dict(zip("\u2212\uff0d\uff0e" + "".join(map(chr, range(0xFF10, 0xFF1A))), "--.0123456789", strict=True))
+_NEGATIVE = r"^\(([\d.,]+)\)$|^([\d.,]+)-$"
 
 
 def _fraction(point: str) -> str:
@@ -42,7 +45,17 @@ class Cells:
             return pa.nulls(len(cells))
         if pa.types.is_string(type) or pa.types.is_large_string(type):
             return (_without(cells, self._nulls) if len(self._nulls) else cells).cast(type)
-        return self._with_decimal_point(self._trimmed(cells)).cast(type)
+        values = self._trimmed(cells)
+        try:
+            return self._with_decimal_point(values).cast(type)
+        except pa.ArrowInvalid:
+            return self._with_decimal_point(_respelled(values)).cast(type)
+
+    def may_be_numbers(self, cells: pa.Array) -> bool:
+        """Whether cells that are text would all be numbers, were a type stated for them."""
+        # The first cells settle it for nearly all text.
+        kinds = (self._kind_of(_respelled(self._trimmed(some).drop_null())) for some in (cells[:_FIRST_CELLS], cells))
+        return next(kinds) != "text" and next(kinds) in ("int", "float")
 
     def kinds_of(self, cells: pa.Array) -> set[str]:
         """Some of the kinds that `type_of` knows."""
@@ -125,6 +138,13 @@ def _kind_of_integers(values: pa.Array) -> str:
     except pa.ArrowInvalid:
         return "text"
     return "long" if max(-(low or 0), high or 0) > 1 << 53 else "int"
+
+
+def _respelled(values: pa.Array) -> pa.Array:
+    if pc.string_is_ascii(values).false_count:
+        for typeset, plain in _TYPESET.items():
+            values = pc.replace_substring(values, typeset, plain)
+    return pc.replace_substring_regex(values, _NEGATIVE, r"-\1\2")
 
 
 def _without(cells: pa.Array, nulls: pa.Array) -> pa.Array:

@@ -14,6 +14,7 @@ from riffle_server.formats import Ambiguous
 from riffle_server.formats.schema import join_schemas
 from riffle_server.formats.text.csv import Csv, Tsv
 from tests.support.commands import json_lines
+from tests.support.streamed import advice
 from tests.support.text_shards import damage, read_rows, shard_at, use_small_blocks
 
 ROWS = [
@@ -166,6 +167,16 @@ def test_the_advice_on_a_line_of_totals_leaves_it_out(tmp_path, label):
 def test_a_point_is_decimal_where_it_cannot_separate_thousands(read, monkeypatch, content, block_bytes):
     use_small_blocks(monkeypatch, block_bytes)
     assert [row["b"] for row in read(content)] == [1.234, 0.5]
+
+
+@pytest.mark.parametrize("cell", ["(2.5)", "2.5-", "\u22122.5", "-\uff12\uff0e\uff15"])
+@pytest.mark.parametrize("before", [1, 20])
+def test_numbers_in_other_spellings_warn_and_the_advice_reads_them(tmp_path, cell, before):
+    shard = shard_at(tmp_path / "a.csv", "code,x\n" + "007,1\n" * before + f"(a),{cell}\n")
+    [warning] = Csv().scan(shard).warnings
+    assert (warning.column, read_rows(Csv(), shard)[-1]["x"]) == ("x", cell)
+    format = Csv(advice(warning.text, "types"))
+    assert ([row["x"] for row in read_rows(format, shard)], format.scan(shard).warnings) == ([1] * before + [-2.5], ())
 
 
 def test_a_shard_of_numbers_is_read_as_written_when_another_holds_text(tmp_path):
