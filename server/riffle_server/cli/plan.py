@@ -14,7 +14,7 @@ from riffle_server.blocks.budget import Budget, window_bytes
 from riffle_server.cli.options import with_resources
 from riffle_server.cli.output import json_line, print_lines, print_notes, printable, table
 from riffle_server.cli.reading import scan, seed_option, split_option
-from riffle_server.inspect.columns import Column, columns_by_source
+from riffle_server.inspect.columns import Column, LeftOut, columns_by_source
 from riffle_server.inspect.forecast import Forecast, SourceForecast, Window
 from riffle_server.inspect.tokens import Loss, loss_by_source
 from riffle_server.order.constants import MIN_DEFAULT_WINDOW
@@ -42,7 +42,8 @@ class Plan:
     window_bytes: int
     warnings: list[str]
     columns: dict[str, list[Column]]  # by source
-    notes: list[str]  # from the listing and the scan, such as what was left out
+    left_out: dict[str, LeftOut]  # by source
+    notes: list[str]  # from the listing and the scan, such as which files were passed over
     loss: dict[str, Loss]  # by source, where it has a mask or documents that are too long
 
 
@@ -108,6 +109,10 @@ def _plan(forecast: Forecast, resources: Resources, samples: int | None, batch_s
         window_bytes(forecast.run_order),
         [*_about_sources(sources, budget, batch_size or 0), *_about_serving(forecast, resources)],
         columns_by_source(scanned_recipe),
+        {
+            source.name: LeftOut.of(each)
+            for source, each in zip(scanned_recipe.sources, scanned_recipe.snapshots, strict=True)
+        },
         list(map(redact, scanned_recipe.notes)),
         loss_by_source(scanned_recipe),
     )
@@ -180,6 +185,7 @@ def _report(result: Plan, name: str, resources: Resources) -> list[str]:
         f"The shuffle holds {format_size(result.window_bytes)} at once. --memory is {format_size(resources.memory)}.",
         *(_loss(name, each) for name, each in result.loss.items()),
         *_columns(result.columns),
+        *_left_out(result.left_out),
     ]
 
 
@@ -200,6 +206,16 @@ def _columns(by_source: Mapping[str, Sequence[Column]]) -> Iterator[str]:
         yield from ("", f"Columns of {printable(_some(names))}:", *(table(rows, "<<<<") if rows else ()))
         if len(columns) > len(rows):
             yield f"  and {len(columns) - len(rows):,} more, which --json lists"
+
+
+def _left_out(by_source: Mapping[str, LeftOut]) -> list[str]:
+    rows = []
+    for name, each in by_source.items():
+        if each.rows:
+            rows.append(["", name, _counted(each.rows, "row"), ", ".join(each.rows_by)])
+        if each.columns:
+            rows.append(["", name, f"columns: {_some(each.columns)}", ", ".join(each.columns_by)])
+    return ["", "Left out, and by which keys:", *table(rows, "<<<<")] if rows else []
 
 
 def _shape(shape: Sequence[int | None]) -> str:

@@ -1,4 +1,4 @@
-"""The columns of a source as its samples hold them."""
+"""The columns of a source as its samples hold them, and what the recipe leaves out of its shards."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
+from riffle_server.catalog.index.snapshot import Snapshot
 from riffle_server.formats.base import VALUES_PER_ROW, VARIES
 from riffle_server.formats.casting import is_list
 from riffle_server.run.scanned_recipe import ScannedRecipe
@@ -28,6 +29,26 @@ class Column:
             shape = [int(count)]
         name = f"float{kind.bit_width}" if pa.types.is_floating(kind) else str(kind).replace("large_", "")
         return cls(field.name, name, tuple(shape))
+
+
+@dataclass(frozen=True, slots=True)
+class LeftOut:
+    rows: int
+    rows_by: list[str]  # the keys that choose rows
+    columns: list[str]  # stored ones that no delivered column is made from
+    columns_by: list[str]
+
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> LeftOut:
+        pipeline = snapshot.reader.pieces.pipeline
+        delivered = (pipeline.packing.tokens, *snapshot.companions) if pipeline.packing else snapshot.schema.names
+        used = set(pipeline.unfiltered.inputs(tuple(delivered)).names)
+        return cls(
+            sum(rows for _, _, rows, _ in snapshot.shard_facts) - snapshot.rows,
+            [stage.key for stage in pipeline.filters],
+            [name for name in pipeline.stored.names if name not in used],
+            [stage.key for stage in pipeline.stages if stage not in pipeline.filters],
+        )
 
 
 def columns_by_source(scanned_recipe: ScannedRecipe) -> dict[str, list[Column]]:

@@ -177,3 +177,16 @@ def test_what_was_left_out_is_named_with_the_reason(recipe, tmp_path):
     assert "do not seem to be data: c.dump" in passed_over
     assert "damaged shard" in damaged
     assert run_here("plan", path)[1].splitlines() == [passed_over, damaged]
+
+
+def test_rows_and_columns_that_the_recipe_leaves_out_are_shown_with_its_keys(recipe, tmp_path):
+    path = str(write_rows(tmp_path / "a.jsonl", [{"ids": [n], "score": n, "url": "x"} for n in range(10)]))
+    chosen = {"name": "some", "path": path, "where": [["score", ">", 2]], "columns": {"link": "url"}}
+
+    assert run_here("plan", recipe([chosen, {"name": "all", "path": path}]))[0].split("\n\n")[-1].splitlines() == [
+        "Left out, and by which keys:",
+        "  some  3 rows               where",
+        "  some  columns: ids, score  columns",
+    ]
+    packed = planned(recipe([path], pack={"length": 4, "column": "ids"}))["left_out"]
+    assert packed == {"a.jsonl": {"rows": 0, "rows_by": [], "columns": ["score", "url"], "columns_by": ["pack"]}}
