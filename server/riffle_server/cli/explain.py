@@ -5,32 +5,34 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from riffle import CheckpointError, RecipeError
-from riffle._wire import checkpoint as _checkpoint
+from riffle import RecipeError
+from riffle_server.cli.checkpoints import HELP, accepting_no_change, read_given, scan_as_it_was
 from riffle_server.cli.options import with_resources
 from riffle_server.cli.output import json_line, print_lines, print_notes, table
 from riffle_server.cli.reading import scan, seed_option, split_option
 from riffle_server.inspect.history import History, Visit
+from riffle_server.inspect.optimizer_steps import OptimizerSteps
 from riffle_server.inspect.origins import Origin, Origins, Row
+from riffle_server.inspect.texts import Texts
+from riffle_server.recipe.paths import is_on_disk
 from riffle_server.run.run_order import within_reach
-from riffle_server.run.saved import Saved, as_begun, pins_for, read_checkpoint
 from riffle_server.run.scanned_recipe import ScannedRecipe
 from riffle_server.service.access.recipes import recipe_at
 from riffle_server.service.state import Resources
+from riffle_server.stages.tokenizer import Tokenizer
+from riffle_server.stages.tokenizer_files import read_tokenizer
 from riffle_server.storage.secrets import redact
 
 Finding = tuple[Visit, Origin]
 _LINES_AT_ONCE = 1000
-_MOST_CHECKPOINT_BYTES = 32 << 20
+_TEXT_SHOWN = 200  # characters, in a table
 
 
 def _range(context: click.Context, parameter: click.Parameter, text: str | None) -> range | None:
@@ -52,11 +54,13 @@ def _shard_and_row(context: click.Context, parameter: click.Parameter, text: str
 
 @click.command()
 @click.argument("recipe")
-@click.option("--checkpoint", metavar="C", help="Any checkpoint of the run, or a file that holds one.")
+@click.option("--checkpoint", metavar="C", help=HELP)
 @click.option("--positions", callback=_range, metavar="A:B", help="What is at positions A up to B.")
 @click.option("--steps", callback=_range, metavar="A:B", help="What is in steps A up to B. Needs --checkpoint.")
 @click.option("--row", callback=_shard_and_row, metavar="SHARD:N", help="Where a row is seen. Rows count from 0.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
+@click.option("--text", "with_text", is_flag=True, help="Print the text of each row or span of tokens.")
+@click.option("--tokenizer", metavar="FILE|NAME", help="For --text, where sources hold tokens already.")
 @split_option
 @seed_option
 @with_resources
@@ -67,6 +71,8 @@ def explain(
     steps: range | None,
     row: tuple[str, int] | None,
     as_json: bool,
+    with_text: bool,
+    tokenizer: str | None,
     split: str,
     seed: int | None,
     resources: Resources,
@@ -74,22 +80,27 @@ def explain(
     """Go from positions or steps to shards, rows and token spans, and back.
 
     RECIPE is a recipe file or a path to data. A packed sequence has one line for each document in it. --row searches
-    up to the end of the checkpoint's epoch, or else the first epoch.
+    up to the end of the checkpoint's epoch, or else the first epoch. With a Trainer's checkpoint, --steps counts
+    optimizer steps, as its log does.
     """
     if sum(map(bool, (positions, steps, row))) != 1:
         raise click.UsageError("give one of --positions, --steps and --row.")
     if steps and checkpoint is None:
         raise click.UsageError("--steps needs --checkpoint, which says how large the run's steps are.")
-    saved = None if checkpoint is None else _saved(checkpoint)
-    try:
-        scanned = _scanned_recipe(recipe, split, saved, resources)
+    saved, trainer_state = (None, None) if checkpoint is None else read_given(checkpoint)
+    is_split_given = click.get_current_context().get_parameter_source("split") is not ParameterSource.DEFAULT
+    with accepting_no_change():
+        if saved is None:
+            scanned = scan(resources.catalog(), recipe_at(recipe), split)
+        else:
+            scanned = scan_as_it_was(recipe, saved, split if is_split_given else None, resources)
         history = History(scanned, saved, seed)
-    except CheckpointError as error:
-        advice = (
-            "\nTo explain a run, give its recipe as it was when the checkpoint was made: no change is accepted here."
-        )
-        raise CheckpointError(f"{error}{advice * ('accept_changes' in str(error))}") from None
     origins = Origins(scanned, history.seed)
+    texts = Texts(scanned, _tokenizer(tokenizer) if tokenizer else None) if with_text or tokenizer else None
+    optimizer = OptimizerSteps.of(trainer_state, saved.mark.step) if saved and trainer_state else None
+    if steps and optimizer:
+        steps, asked = optimizer.batches_of(steps), steps
+        print_notes([f"Optimizer steps {asked.start}:{asked.stop} took the stream's steps {steps.start}:{steps.stop}."])
     with within_reach():
         if row:
             findings = _where_seen(scanned, history, origins, *row)
@@ -97,35 +108,13 @@ def explain(
             wanted = steps or positions or range(0)
             visits = (history.at_steps if steps else history.at_positions)(wanted.start, wanted.stop)
             findings = ((visit, each) for visit in visits for each in origins.of(visit.address, visit.pass_number))
-        records = _records(scanned, findings, saved is not None)
+        records = _records(scanned, findings, saved is not None, optimizer, texts)
         while some := list(islice(records, _LINES_AT_ONCE)):
             print_lines(map(json_line, some) if as_json else _as_table(some))
 
 
-def _saved(text: str) -> Saved:
-    try:
-        with Path(text).open("rb") as file:
-            raw = file.read(_MOST_CHECKPOINT_BYTES)
-    except (OSError, ValueError) as error:
-        if not re.fullmatch(r"\W*riffle\d+_[^./]*", text):
-            cause = "does not exist" if isinstance(error, FileNotFoundError) else "cannot be read"
-            raise CheckpointError(
-                f"the file {text[:200]!r} {cause}. Give --checkpoint a checkpoint, or a file that holds one."
-            ) from None
-    else:
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
-    return read_checkpoint(_checkpoint.decode(text))
-
-
-def _scanned_recipe(path: str, split: str, saved: Saved | None, resources: Resources) -> ScannedRecipe:
-    recipe = recipe_at(path)
-    if saved is None:
-        return scan(resources.catalog(), recipe, split)
-    if click.get_current_context().get_parameter_source("split") is ParameterSource.DEFAULT:
-        split = saved.message.split
-    # The question is what the run saw, so a change that a resume would accept must not pass here.
-    recipe, evaluation = replace(as_begun(recipe, saved), accept_changes=frozenset()), saved.message.evaluation
-    return scan(resources.catalog(), recipe, split, evaluation, pins_for(recipe, split, evaluation, saved))
+def _tokenizer(name: str) -> Tokenizer:
+    return Tokenizer(read_tokenizer(os.path.abspath(name) if is_on_disk(name) else name, {}))  # noqa: PTH100
 
 
 def _where_seen(
@@ -162,17 +151,27 @@ def _rows_named(scanned: ScannedRecipe, name: str, number: int) -> list[Row]:
     return [row for row, _, rows in named if number < rows]
 
 
-def _records(scanned: ScannedRecipe, findings: Iterator[Finding], with_steps: bool) -> Iterator[dict[str, Any]]:
+def _records(
+    scanned: ScannedRecipe,
+    findings: Iterator[Finding],
+    with_steps: bool,
+    optimizer: OptimizerSteps | None,
+    texts: Texts | None,
+) -> Iterator[dict[str, Any]]:
     @cache
     def path(source: int, shard: int) -> str:
         return redact(scanned.snapshots[source].reader.shards[shard].shard.listed.file.path)
 
-    for visit, (row, tokens, offset, eos) in findings:
-        record: dict[str, Any] = {"step": visit.step} if with_steps else {}
+    optimizer_step = cache(lambda step: None if optimizer is None or step is None else optimizer.step_of(step))
+    for visit, origin in findings:
+        row, tokens, offset, eos = origin
+        record: dict[str, Any] = {"optimizer_step": optimizer_step(visit.step)} if optimizer else {}
+        record |= {"step": visit.step} if with_steps else {}
         record |= {"position": visit.position, "source": scanned.sources[row.source].name, "pass": visit.pass_number}
         record |= {"shard": path(row.source, row.shard), "row": row.number}
         record |= {"tokens": tokens} if tokens else {}
-        yield record if offset is None else record | {"offset": offset, "eos": eos}
+        record |= {} if offset is None else {"offset": offset, "eos": eos}
+        yield record | {"text": texts.of(visit.address, origin)} if texts else record
 
 
 def _as_table(records: list[dict[str, Any]]) -> list[str]:
@@ -181,7 +180,9 @@ def _as_table(records: list[dict[str, Any]]) -> list[str]:
     def cell(record: dict[str, Any], key: str) -> str:
         if (value := record.get(key)) is None:
             return "-"
+        if key == "text":
+            return repr(value[:_TEXT_SHOWN]) + "..." * (len(value) > _TEXT_SHOWN)
         return f"{value[0]}:{value[1]}{' +eos' * record.get('eos', False)}" if key == "tokens" else str(value)
 
-    align = "".join("<" if key in ("source", "shard", "tokens") else ">" for key in keys)
+    align = "".join("<" if key in ("source", "shard", "tokens", "text") else ">" for key in keys)
     return table([keys, *([cell(record, key) for key in keys] for record in records)], align)
