@@ -27,6 +27,7 @@ SCENARIOS = {
     "sources": Scenario("benchmarks.scenarios.order:many_sources"),
     "trillion": Scenario("benchmarks.scenarios.sizes:trillion_tokens"),
     "huge-rows": Scenario("benchmarks.scenarios.sizes:huge_rows"),
+    "long-row": Scenario("benchmarks.scenarios.isolation:long_row"),
     "many-shards": Scenario("benchmarks.scenarios.sizes:many_shards"),
     "training-loop": Scenario("benchmarks.scenarios.training:waiting_for_tensors"),
     "replicas": Scenario("benchmarks.scenarios.s3:replicas"),

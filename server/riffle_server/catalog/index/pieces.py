@@ -14,6 +14,7 @@ from riffle_server.catalog.index import records
 from riffle_server.catalog.index.shards import ScannedShard, checked_again, open_shard, unreadable
 from riffle_server.catalog.listing.listing import ListedShard
 from riffle_server.formats.base import Scan, Shard, TokenFormat
+from riffle_server.formats.isolation import read_piece
 from riffle_server.formats.schema import TypeConflict, conform, is_written_as_text, join_schemas
 from riffle_server.order.keys import Ints
 from riffle_server.recipe.values import Source
@@ -128,7 +129,7 @@ class PieceReader:
         for attempt in range(3):
             opened, seen = self.open(shard, mapped), 0
             try:
-                for batch in shard.format.read(opened, scan, piece, columns):
+                for batch in read_piece(shard.listed.format, shard.format, opened, scan, piece, columns, mapped):
                     seen += len(batch)
                     if given < seen <= piece.rows:
                         yield batch.slice(len(batch) - (seen - given))

@@ -15,6 +15,7 @@ from riffle import DataError, RiffleError
 from riffle_server.catalog.index import records
 from riffle_server.catalog.listing.listing import ListedShard
 from riffle_server.formats.base import Ambiguous, Format, Piece, Scan, ScanWarning, Shard, TokenFormat
+from riffle_server.formats.isolation import scan_shard
 from riffle_server.formats.pointers import check_pointers
 from riffle_server.formats.registry import find_format
 from riffle_server.order.constants import DIGEST_SAMPLE_BYTES, DIGEST_WHOLE_BYTES
@@ -109,10 +110,7 @@ class ScanTask:
         reader, shard = find_format(self.listed.format), open_shard(self.listed, Storage(self.storage))
         warnings = check_pointers(shard, reader.as_released)
         try:
-            if self.for_packing and isinstance(reader, TokenFormat):
-                scan = reader.scan_for_packing(shard)
-            else:
-                scan = reader.scan(shard)
+            scan = scan_shard(self.listed.format, shard, self.for_packing)
         except (RiffleError, MemoryError):
             raise
         except Exception as error:
