@@ -30,6 +30,14 @@ MIN_DEFAULT_WINDOW = 8  # blocks
 MAX_STRIPES = 16  # a wider window deals its blocks in cohorts
 MAX_READ_RATIO = 8  # a block joins at most this many blocks' worth of pieces, however few rows a filter keeps
 
+# Partitions and buckets.
+MEMBER_SEQUENCES = 16  # in a block for each member of a partition, on average, since each pads its last sequence
+MOST_PARTITION_TOKENS = 1 << 25  # but a block is made no larger than this for that
+EDGE_BITS = 6  # the significant bits of an edge that Riffle chooses, so two of them differ by 1.6% or more
+EDGE_RANGE_BITS = 16  # no such edge is this many halvings below the longest sample
+MOST_DEFAULT_BUCKETS = 32
+BUCKET_TOLERANCE = 0.02  # by default there are the fewest buckets that cost at most this much more than the best
+
 # Fingerprints. They change no order, but stored checkpoints hold them.
 DIGEST_WHOLE_BYTES = 1 << 20  # a larger file is sampled at its start, middle and end
 DIGEST_SAMPLE_BYTES = 32 << 10

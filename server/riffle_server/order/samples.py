@@ -35,7 +35,7 @@ class Samples(NamedTuple):
 
 
 class SourceSteps(NamedTuple):
-    """Steps that hold one source each."""
+    """Steps that hold one source each, or one bucket where sources share those."""
 
     sources: Ints
     draws: Ints  # the first of each step
@@ -81,13 +81,16 @@ class Order:
         counts = stretch.widths[sources]
         draws = drawn[sources] + earlier * counts
         if last == stretch.end:
-            counts[-1] = self.timeline.following(phase).drawn[sources[-1]] - draws[-1]
+            counts[-1] = self.timeline.following(phase).position - stretch.position_at(last - 1)
         return SourceSteps(sources, draws, counts)
 
-    def samples_of(self, source: int, draws: Ints) -> Samples:
-        first = int(draws.min())
+    def samples_of(self, phase: Phase, source: int, draws: Ints) -> Samples:
+        """`source` and `draws` are those of some of the phase's `source_steps`."""
+        first, last, mixture = int(draws.min()), int(draws.max()) + 1, self.timeline.stretch(phase).mixture
         with self._lock:
-            addresses = self._source(source).addresses(first, int(draws.max()) + 1)
+            if mixture:
+                return self._drawn_from(*mixture.draws(source, first, last)).take(draws - first)
+            addresses = self._source(source).addresses(first, last)
         return Samples(np.full(len(draws), source, np.int64), draws, addresses[draws - first])
 
     def draw_of(self, source: int, pass_number: int, address: int) -> int | None:
@@ -116,14 +119,17 @@ class Order:
     def _compute_chunk(self, phase: Phase, number: int) -> tuple[int, Samples]:
         """The chunk's first position within the phase, and its samples from there."""
         stretch, first = self.timeline.stretch(phase), max(number * self._chunk_size, phase.start)
-        drawn, sources = stretch.draws(first, min((number + 1) * self._chunk_size, stretch.end))
+        return first, self._drawn_from(*stretch.draws(first, min((number + 1) * self._chunk_size, stretch.end)))
+
+    def _drawn_from(self, drawn: Ints, sources: Ints) -> Samples:
+        """The next sample of each of `sources` in turn, after each has given `drawn`."""
         by_source, totals = _group(sources, len(drawn))
         present = np.flatnonzero(totals)
         runs = zip(present.tolist(), drawn[present].tolist(), (drawn + totals)[present].tolist(), strict=True)
         draws, addresses = np.empty_like(sources), np.empty_like(sources)
         addresses[by_source] = np.concatenate([self._source(source).addresses(low, high) for source, low, high in runs])
         draws[by_source] = np.arange(len(sources)) + np.repeat(drawn - np.cumsum(totals) + totals, totals)
-        return first, Samples(sources, draws, addresses)
+        return Samples(sources, draws, addresses)
 
 
 def _group(sources: Ints, count: int) -> tuple[Ints, Ints]:

@@ -128,6 +128,8 @@ class Steps:
         rules, phase = self.timeline.rules, before.phase
         if rules.epoch_under(phase.weighting) != "each_once" or (self.drop_last and not self.single_source):
             return 0
+        if rules.whole_steps and rules.buckets and len(set(rules.buckets)) < len(rules.buckets):
+            return 0  # which of a bucket's sources give what is left over differs from lap to lap
         sources = zip(phase.weighting.weights, phase.drawn, rules.sizes, strict=True)
         whole_passes = rules.whole_steps or all(drawn % size == 0 for weight, drawn, size in sources if weight)
         if not whole_passes or phase.lap_position != before.position or phase.lap_drawn != phase.drawn:

@@ -18,6 +18,7 @@ from typing import Literal
 
 import numpy as np
 
+from riffle_server.order.bucket_mixture import BucketMixture
 from riffle_server.order.constants import PERIOD
 from riffle_server.order.keys import Ints
 from riffle_server.order.mixture import Mixture, Pattern, RoundRobin
@@ -72,6 +73,7 @@ class Rules:
     widths: tuple[int, ...] | None = None  # if each slot is a step of one source: the samples in it, by source
     whole_steps: bool = False  # with widths: a lap leaves out what would make a short step
     sequential: bool = False  # with each_once: one source after another
+    buckets: tuple[int, ...] | None = None  # with widths: sources that have the same number here may share a step
 
     @property
     def has_laps(self) -> bool:
@@ -88,36 +90,61 @@ class Rules:
 
 
 class Stretch:
-    """A phase under its rules: its pattern, where it ends and what follows."""
+    """A phase under its rules: its pattern, where it ends and what follows.
+
+    Where sources share the steps of a bucket, `widths`, `pattern` and `draws` speak of buckets in place of sources.
+    """
 
     def __init__(self, rules: Rules, phase: Phase) -> None:
         self.rules, self.phase = rules, phase
         self.epoch = rules.epoch_under(phase.weighting)
         self.widths = np.array(rules.widths or 1, np.int64)
-        self._drawn = np.array(phase.drawn, np.int64)
-        self._active = np.array(phase.weighting.weights, np.int64) > 0
+        weights, drawn = np.array(phase.weighting.weights, np.int64), np.array(phase.drawn, np.int64)
         sizes, lap_drawn = np.array(rules.sizes, np.int64), np.array(phase.lap_drawn, np.int64)
+        passes = lap_drawn // np.maximum(sizes, 1)
+        self.mixture = self._share_steps(weights, drawn, sizes, passes)
+        total = self.mixture.total if self.mixture else np.asarray
+        self._weights, self._drawn, self._has_weight = total(weights), total(drawn), weights > 0
+        self._active = self._weights > 0
+        if self.mixture:
+            widths, self.widths = self.widths, np.ones_like(self._weights)
+            self.widths[self.mixture.buckets] = widths
         if self.epoch != "each_once":
             self._goals = lap_drawn + sizes
         elif rules.whole_steps:
-            self._goals = lap_drawn + sizes // self.widths * self.widths
+            self._goals = total(lap_drawn) + total(sizes) // self.widths * self.widths
         else:
-            self._goals = (lap_drawn // np.maximum(sizes, 1) + 1) * sizes
+            self._goals = total((passes + 1) * sizes)
         if self.epoch == "each_once":
             self._active &= self._drawn < self._goals
         if rules.sequential:
             self._active &= np.cumsum(self._active) == 1
 
+    def _share_steps(self, weights: Ints, drawn: Ints, sizes: Ints, passes: Ints) -> BucketMixture | None:
+        """None if each step holds one source. Sources that drop out share a bucket only if they end together."""
+        rules, has_weight = self.rules, weights > 0
+        drop_out = self.epoch == "each_once"
+        if rules.buckets is None or rules.sequential or self.phase.weighting.turns is not None:
+            return None
+        if drop_out and (weights != sizes)[has_weight].any():
+            return None
+        if not drop_out or rules.whole_steps:
+            return BucketMixture(rules.seed, rules.buckets, weights, drawn, np.zeros_like(drawn))
+        # The weights are the sizes, so a cycle of a bucket's pattern is one pass of each of its sources.
+        mixture = BucketMixture(rules.seed, rules.buckets, weights, drawn, (passes - passes[has_weight].min()) * sizes)
+        return mixture if mixture.is_aligned else None
+
     @cached_property
     def weights(self) -> tuple[int, ...]:
         """The phase's weights, but 0 for sources that have dropped out or wait their turn."""
-        return tuple(np.where(self._active, self.phase.weighting.weights, 0).tolist())
+        active = self._active[self.mixture.buckets] if self.mixture else self._active
+        return tuple(np.where(active, self.phase.weighting.weights, 0).tolist())
 
     @cached_property
     def pattern(self) -> Pattern:
-        weighting, widths, weights = self.phase.weighting, self.rules.widths, self.weights
-        if widths is not None and np.ptp(self.widths[self._active]):
-            weights = integer_weights([Fraction(weight, width) for weight, width in zip(weights, widths, strict=True)])
+        weighting, weights = self.phase.weighting, tuple(np.where(self._active, self._weights, 0).tolist())
+        if self.rules.widths is not None and np.ptp(self.widths[self._active]):
+            weights = integer_weights([Fraction(*pair) for pair in zip(weights, self.widths.tolist(), strict=True)])
         if weighting.turns is None:
             return Mixture(self.rules.seed, weights)
         return RoundRobin(self.rules.seed, weights, weighting.turns, self.phase.start, self.phase.turn)
@@ -133,12 +160,18 @@ class Stretch:
 
     def drawn_at(self, slot: int) -> Ints:
         """What each source has given before `slot`, if every slot so far was full."""
+        return self._by_source(self._given(slot))
+
+    def _by_source(self, given: Ints) -> Ints:
+        return self.mixture.by_source(given) if self.mixture else given
+
+    def _given(self, slot: int) -> Ints:
         return self._draw_offsets + self.pattern.counts(slot) * self.widths
 
     def position_at(self, slot: int) -> int:
         if self.rules.widths is None:
             return slot
-        return self.phase.position + int((self.drawn_at(slot) - self._drawn).sum())
+        return self.phase.position + int((self._given(slot) - self._drawn).sum())
 
     def first_slot(self, holds: Callable[[int], bool], limit: int = LAST_SLOT) -> int:
         """The first slot after the start at which `holds` is true, as it must then stay; or else `limit`."""
@@ -172,11 +205,13 @@ class Stretch:
         return bool(self._exhausted(slot).any() if epoch == "first_exhausted" else self._exhausted(slot).all())
 
     def _exhausted(self, slot: int) -> np.ndarray:
-        return (self.drawn_at(slot) >= self._goals)[self._active]
+        if self.epoch == "each_once":
+            return (self._given(slot) >= self._goals)[self._active]
+        return (self.drawn_at(slot) >= self._goals)[self._has_weight]
 
     def phase_from(self, slot: int) -> Phase:
         """The phase that would start at `slot` with the same weights. A lap's last step may be short."""
-        drawn, epoch = self.drawn_at(slot), self.epoch
+        drawn, epoch = self._given(slot), self.epoch
         if epoch == "each_once":
             drawn = np.where(self._active, np.minimum(drawn, self._goals), drawn)
         elif isinstance(epoch, int) and self.rules.has_laps and slot > self.phase.start:
@@ -185,7 +220,9 @@ class Stretch:
         position, turn = self.phase.position + int((drawn - self._drawn).sum()), self.phase.turn
         if isinstance(self.pattern, RoundRobin) and slot > self.phase.start:
             turn = self.pattern.turn_after(slot)
-        return replace(self.phase, start=slot, position=position, drawn=tuple(drawn.tolist()), turn=turn)
+        return replace(
+            self.phase, start=slot, position=position, drawn=tuple(self._by_source(drawn).tolist()), turn=turn
+        )
 
 
 class Timeline:
