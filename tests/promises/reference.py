@@ -45,6 +45,7 @@ class Mix:
     schedule: dict = field(default_factory=dict)  # weights by position
     reweights: dict = field(default_factory=dict)  # the same, for calls to `reweight`
     evaluation: bool = False
+    buckets: list | None = None  # that of each source, if sources may share the steps of a bucket
 
     @property
     def sizes(self):
@@ -104,7 +105,10 @@ def rank_part(step, rank, world_size, pad=False):
 
 
 class _Walk:
-    """Yields the lap and the samples of each slot: one sample, or with `widths` a whole step of one source."""
+    """Yields the lap and the samples of each slot: one sample, or with `widths` a whole step of one source.
+
+    Where sources share the steps of a bucket, the methods that take a source get a bucket instead.
+    """
 
     def __init__(self, mix, widths=None, drop=False):
         self.mix, self.sizes, self.widths, self.drop = mix, mix.sizes, widths, drop
@@ -125,8 +129,12 @@ class _Walk:
                 self._end_lap_if_over()
             source, self.turn = self._next_source()
             width = self._width(source)
-            yield self.lap, [(mix.sources[source].name, next(rows[source])) for _ in range(width)]
-            self.drawn[source] += width
+            samples = []
+            for _ in range(width):
+                giver = self._giver(source)
+                samples.append((mix.sources[giver].name, next(rows[giver])))
+                self.drawn[giver] += 1
+            yield self.lap, samples
             self.slot, before, self.position = self.slot + 1, self.position, self.position + width
 
     def _set(self, weights):
@@ -139,25 +147,49 @@ class _Walk:
         proportional = self.epoch == sum(self.sizes) and self.weights == self.sizes
         return "each_once" if self.widths and proportional else self.epoch
 
+    def _share_steps(self):
+        """Sources that drop out share steps if the weights are their sizes. No test changes weights in such a lap."""
+        if self.mix.buckets is None or self.mix.evaluation or self.turns is not None:
+            return False
+        return self._rule() != "each_once" or all(w in (0, n) for w, n in zip(self.weights, self.sizes, strict=True))
+
+    def _within(self, source):
+        if not self._share_steps():
+            return [source] if self.weights[source] else []
+        return [each for each, bucket in enumerate(self.mix.buckets) if bucket == source and self.weights[each]]
+
+    def _giver(self, source):
+        within = self._within(source)
+        if len(within) == 1:
+            return within[0]
+        slot = sum(self.drawn[each] for each in within)
+        return within[source_at(self.mix.seed, [self.weights[each] for each in within], slot, f"bucket {source}")]
+
+    def _full(self, source):
+        return self.widths[self._within(source)[0]]
+
     def _owed(self, source):
-        """What a source has yet to give in this lap."""
-        size, given = self.sizes[source], self.drawn[source] - self.lap_drawn[source]
-        if self._rule() != "each_once":
-            return size - given
+        """What a source has yet to give in this lap, if it then drops out."""
+        within = self._within(source)
+        size, given = sum(self.sizes[each] for each in within), sum(self.drawn[i] - self.lap_drawn[i] for i in within)
         if self.drop:
-            return size - size % self.widths[source] - given
-        return size - self.lap_drawn[source] % size - given
+            return size - size % self._full(source) - given
+        return size - sum(self.lap_drawn[each] % self.sizes[each] for each in within) - given
+
+    def _candidates(self):
+        return range(max(self.mix.buckets) + 1 if self._share_steps() else len(self.sizes))
 
     def _active(self):
-        active = [source for source, weight in enumerate(self.weights) if weight]
+        active = [source for source in self._candidates() if self._within(source)]
         if self._rule() == "each_once":
             active = [source for source in active if self._owed(source) > 0]
         return active[:1] if self.mix.evaluation else active
 
     def _end_lap_if_over(self):
-        rule, done = self._rule(), [self._owed(source) <= 0 for source in self._active()]
+        rule, within = self._rule(), [each for source in self._active() for each in self._within(source)]
+        done = [self.drawn[each] - self.lap_drawn[each] >= self.sizes[each] for each in within]
         if isinstance(rule, int):
-            needed = self.widths[self._next_source()[0]] if self.drop else 1
+            needed = self._full(self._next_source()[0]) if self.drop else 1
             over = self.widths and self.position + needed > self.lap_position + rule
         else:
             over = {"endless": False, "first_exhausted": any(done), "all_exhausted": all(done), "each_once": not done}
@@ -169,9 +201,9 @@ class _Walk:
     def _next_source(self):
         """The source of this slot, and the turn that comes after it."""
         active = self._active()
-        weights = [weight if source in active else 0 for source, weight in enumerate(self.weights)]
-        if self.widths and len({self.widths[source] for source in active}) > 1:
-            weights = integer_weights([Fraction(*pair) for pair in zip(weights, self.widths, strict=True)])
+        weights = [sum(self.weights[i] for i in self._within(each)) * (each in active) for each in self._candidates()]
+        if self.widths and len({self._full(source) for source in active}) > 1:
+            weights = integer_weights([w and Fraction(w, self._full(source)) for source, w in enumerate(weights)])
         if self.turns is None:
             return source_at(self.mix.seed, weights, self.slot), 0
         turns = sorted({self.turns[source] for source in active})
@@ -185,8 +217,8 @@ class _Walk:
         if not self.widths:
             return 1
         if isinstance(rule, int):
-            return min(self.widths[source], self.lap_position + rule - self.position)
-        return min(self.widths[source], self._owed(source)) if rule == "each_once" else self.widths[source]
+            return min(self._full(source), self.lap_position + rule - self.position)
+        return min(self._full(source), self._owed(source)) if rule == "each_once" else self._full(source)
 
 
 def integer_weights(rates, sizes=None):

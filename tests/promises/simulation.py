@@ -53,6 +53,9 @@ def _snapshot(path):
         fingerprint=hashlib.sha256(path.encode()).digest()[:12],
         is_token_files=False,
         token_column=None,
+        members=None,
+        rows=int(sizes.sum()),
+        tokens=None,
     )
 
 

@@ -19,7 +19,7 @@ class SourceInfo(NamedTuple):
 
 def describe_sources(opened: Opened, checkpoint: Checkpoint) -> list[SourceInfo]:
     weights = {state.key: state.weight for state in checkpoint.phase.sources}
-    rates = [weights[source.key] * source.sample_size for source in opened.sources]
+    rates = [sum(weights[key] for key in (each.key, *each.more_keys)) * each.sample_size for each in opened.sources]
     total = sum(rates)
     tokens = [each.tokens if each.HasField("tokens") else None for each in opened.sources]
     return [

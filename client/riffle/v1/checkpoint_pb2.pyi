@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Checkpoint(_message.Message):
-    __slots__ = ("order_version", "seed", "recipe_seed", "split", "evaluation", "step", "position", "epoch", "epoch_step", "epoch_position", "anchor", "phase", "weights_digest", "reweighted", "epoch_end")
+    __slots__ = ("order_version", "seed", "recipe_seed", "split", "evaluation", "step", "position", "epoch", "epoch_step", "epoch_position", "anchor", "phase", "weights_digest", "reweighted", "bucket_edges", "epoch_end")
     ORDER_VERSION_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     RECIPE_SEED_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,7 @@ class Checkpoint(_message.Message):
     PHASE_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     REWEIGHTED_FIELD_NUMBER: _ClassVar[int]
+    BUCKET_EDGES_FIELD_NUMBER: _ClassVar[int]
     EPOCH_END_FIELD_NUMBER: _ClassVar[int]
     order_version: int
     seed: int
@@ -36,8 +37,9 @@ class Checkpoint(_message.Message):
     phase: Phase
     weights_digest: bytes
     reweighted: bool
+    bucket_edges: _containers.RepeatedScalarFieldContainer[float]
     epoch_end: int
-    def __init__(self, order_version: _Optional[int] = ..., seed: _Optional[int] = ..., recipe_seed: _Optional[int] = ..., split: _Optional[str] = ..., evaluation: bool = ..., step: _Optional[int] = ..., position: _Optional[int] = ..., epoch: _Optional[int] = ..., epoch_step: _Optional[int] = ..., epoch_position: _Optional[int] = ..., anchor: _Optional[_Union[Anchor, _Mapping]] = ..., phase: _Optional[_Union[Phase, _Mapping]] = ..., weights_digest: _Optional[bytes] = ..., reweighted: bool = ..., epoch_end: _Optional[int] = ...) -> None: ...
+    def __init__(self, order_version: _Optional[int] = ..., seed: _Optional[int] = ..., recipe_seed: _Optional[int] = ..., split: _Optional[str] = ..., evaluation: bool = ..., step: _Optional[int] = ..., position: _Optional[int] = ..., epoch: _Optional[int] = ..., epoch_step: _Optional[int] = ..., epoch_position: _Optional[int] = ..., anchor: _Optional[_Union[Anchor, _Mapping]] = ..., phase: _Optional[_Union[Phase, _Mapping]] = ..., weights_digest: _Optional[bytes] = ..., reweighted: bool = ..., bucket_edges: _Optional[_Iterable[float]] = ..., epoch_end: _Optional[int] = ...) -> None: ...
 
 class Anchor(_message.Message):
     __slots__ = ("step", "position", "epoch", "epoch_step", "epoch_position", "global_batch", "drop_last", "order_changed", "epoch_end")
@@ -82,7 +84,7 @@ class Phase(_message.Message):
     def __init__(self, start: _Optional[int] = ..., position: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[SourceState, _Mapping]]] = ..., epoch_rule: _Optional[str] = ..., lap: _Optional[int] = ..., lap_position: _Optional[int] = ..., round_robin: bool = ..., turn: _Optional[int] = ...) -> None: ...
 
 class SourceState(_message.Message):
-    __slots__ = ("key", "fingerprint", "settings_digest", "shards", "samples", "weight", "drawn", "lap_drawn", "window", "width", "turn", "removed", "stated_weight", "stated_rule", "corrected", "seen_digest", "seen_pass")
+    __slots__ = ("key", "fingerprint", "settings_digest", "shards", "samples", "weight", "drawn", "lap_drawn", "window", "width", "turn", "removed", "stated_weight", "stated_rule", "corrected", "seen_digest", "seen_pass", "part_of", "bucket")
     KEY_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -100,6 +102,8 @@ class SourceState(_message.Message):
     CORRECTED_FIELD_NUMBER: _ClassVar[int]
     SEEN_DIGEST_FIELD_NUMBER: _ClassVar[int]
     SEEN_PASS_FIELD_NUMBER: _ClassVar[int]
+    PART_OF_FIELD_NUMBER: _ClassVar[int]
+    BUCKET_FIELD_NUMBER: _ClassVar[int]
     key: str
     fingerprint: bytes
     settings_digest: bytes
@@ -117,4 +121,6 @@ class SourceState(_message.Message):
     corrected: bool
     seen_digest: bytes
     seen_pass: int
-    def __init__(self, key: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., settings_digest: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., weight: _Optional[int] = ..., drawn: _Optional[int] = ..., lap_drawn: _Optional[int] = ..., window: _Optional[int] = ..., width: _Optional[int] = ..., turn: _Optional[int] = ..., removed: bool = ..., stated_weight: _Optional[float] = ..., stated_rule: _Optional[bytes] = ..., corrected: bool = ..., seen_digest: _Optional[bytes] = ..., seen_pass: _Optional[int] = ...) -> None: ...
+    part_of: str
+    bucket: int
+    def __init__(self, key: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., settings_digest: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., weight: _Optional[int] = ..., drawn: _Optional[int] = ..., lap_drawn: _Optional[int] = ..., window: _Optional[int] = ..., width: _Optional[int] = ..., turn: _Optional[int] = ..., removed: bool = ..., stated_weight: _Optional[float] = ..., stated_rule: _Optional[bytes] = ..., corrected: bool = ..., seen_digest: _Optional[bytes] = ..., seen_pass: _Optional[int] = ..., part_of: _Optional[str] = ..., bucket: _Optional[int] = ...) -> None: ...

@@ -198,7 +198,7 @@ class Opened(_message.Message):
     def __init__(self, checkpoint: _Optional[_Union[_checkpoint_pb2.Checkpoint, _Mapping]] = ..., identity: _Optional[bytes] = ..., job: _Optional[str] = ..., sources: _Optional[_Iterable[_Union[SourceInfo, _Mapping]]] = ..., epoch_steps: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., seed_key: _Optional[int] = ..., replica: _Optional[int] = ..., span_steps: _Optional[int] = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ..., edits_digest: _Optional[bytes] = ...) -> None: ...
 
 class SourceInfo(_message.Message):
-    __slots__ = ("name", "key", "shards", "rows", "samples", "tokens", "sample_size")
+    __slots__ = ("name", "key", "shards", "rows", "samples", "tokens", "sample_size", "more_keys")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -206,6 +206,7 @@ class SourceInfo(_message.Message):
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MORE_KEYS_FIELD_NUMBER: _ClassVar[int]
     name: str
     key: str
     shards: int
@@ -213,7 +214,8 @@ class SourceInfo(_message.Message):
     samples: int
     tokens: int
     sample_size: float
-    def __init__(self, name: _Optional[str] = ..., key: _Optional[str] = ..., shards: _Optional[int] = ..., rows: _Optional[int] = ..., samples: _Optional[int] = ..., tokens: _Optional[int] = ..., sample_size: _Optional[float] = ...) -> None: ...
+    more_keys: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., key: _Optional[str] = ..., shards: _Optional[int] = ..., rows: _Optional[int] = ..., samples: _Optional[int] = ..., tokens: _Optional[int] = ..., sample_size: _Optional[float] = ..., more_keys: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SharedMemory(_message.Message):
     __slots__ = ("path", "size", "proof", "spare_slots")

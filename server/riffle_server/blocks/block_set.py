@@ -51,7 +51,11 @@ class BlockSet:
         self.scanned_recipe, self.seed = scanned_recipe, seed
         schemas = scanned_recipe.columns(single_source)
         self.columns = list(map(Columns, schemas)) if single_source else [Columns(schemas[0])] * len(schemas)
-        self._by_pass = reread or (scanned_recipe.recipe.pack is not None and not scanned_recipe.evaluation)
+        self._has_members = [snapshot.members is not None for snapshot in scanned_recipe.snapshots]
+        self.has_members = any(self._has_members)
+        repacks = scanned_recipe.recipe.pack is not None and not scanned_recipe.evaluation
+        self._is_by_pass = np.array([reread or (repacks and not each) for each in self._has_members])  # by source
+        self._by_pass = bool(self._is_by_pass.any())
         self.size = sum(snapshot.size for snapshot in scanned_recipe.snapshots)
         self.has_mapped_blocks = not scanned_recipe.recipe.pack and any(
             map(scanned_recipe.is_mapped, range(len(scanned_recipe.sources)))
@@ -67,7 +71,8 @@ class BlockSet:
         if not self._by_pass:
             keys, which = np.unique(blocks, return_inverse=True)
             return Needs(keys.tolist(), which, rows)
-        passes = samples.draws // self.scanned_recipe.sizes[run_order.source_numbers[samples.sources]]
+        passes = samples.draws // run_order.sizes[samples.sources]
+        passes *= self._is_by_pass[run_order.source_numbers[samples.sources]]
         distinct_passes, pass_ranks = np.unique(passes, return_inverse=True)
         ranked, which = np.unique(pass_ranks << _BLOCK_BITS | blocks, return_inverse=True)
         pairs = zip(distinct_passes[ranked >> _BLOCK_BITS].tolist(), (ranked & ROW_MASK).tolist(), strict=True)
@@ -117,15 +122,34 @@ class BlockSet:
         together = all(each.in_order and each.consumers <= len(held) and each.active_at > since for each in held)
         return not together or len(list(self._reserved_stretches())) > 1
 
-    def spare_keys(self) -> list[int]:
-        """The blocks that no active consumer is about to read, oldest first."""
+    def spare_keys(self, ahead: int = 0) -> list[int]:
+        """The blocks that no active consumer is about to read, oldest first.
+
+        Members of partitions also count as about to read the next `ahead` bytes of their sources' blocks.
+        """
         wanted: set[int] = set()
+        in_any_pass = np.zeros(self.scanned_recipe.first_blocks[-1], bool)
         for run_order, head, tail in self._reserved_stretches():
             first, last = run_order.drawn(head), run_order.drawn(tail)
-            for number, blocks in run_order.order.blocks_in_use(first, np.maximum(first, last)):
-                above = number << _BLOCK_BITS if self._by_pass else 0
-                wanted.update(map(above.__or__, blocks.tolist()))
-        return [key for key in self.blocks if key not in wanted]
+            last = self._further(run_order, tail, np.maximum(first, last), ahead) if ahead else np.maximum(first, last)
+            for number, blocks in run_order.order.blocks_in_use(first, last):
+                if self._by_pass and len(blocks) and self._is_by_pass[self.locate(int(blocks[0]))[0]]:
+                    wanted.update(map((number << _BLOCK_BITS).__or__, blocks.tolist()))
+                else:
+                    in_any_pass[blocks] = True
+        return [key for key in self.blocks if key not in wanted and not in_any_pass[key & ROW_MASK]]
+
+    def _further(self, run_order: RunOrder, mark: Mark, drawn: Ints, ahead: int) -> Ints:
+        """The draws of each member once it has gone through `ahead` more bytes of blocks."""
+        scanned, sizes, sources = self.scanned_recipe, run_order.sizes, run_order.source_numbers
+        size = sum(snapshot.size for snapshot in scanned.snapshots if snapshot.members is not None)
+        shares = np.array(self._has_members)[sources] & (np.array(mark.phase.weighting.weights) > 0)
+        more = np.ceil(sizes * min(1.0, ahead / max(size, 1))).astype(np.int64) * shares
+        # Members that keep pace end their passes together. To keep blocks for the next would only fill the disk.
+        keeps_pace = np.array(scanned.windows_at_once)[sources] == 1
+        left = sizes - 1 - drawn % np.maximum(sizes, 1)
+        further: Ints = drawn + np.where(keeps_pace, np.clip(left, 0, more), more)
+        return further
 
     def _reserved_stretches(self) -> Iterator[tuple[RunOrder, Mark, Mark]]:
         """Overlapping reservations are joined, so that a thousand ranks cost no more than one."""

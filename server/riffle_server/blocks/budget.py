@@ -43,6 +43,13 @@ class Budget:
         scanned_recipe = run_order.scanned_recipe
         needed = window_bytes(run_order)
         largest = max(int(snapshot.block_bytes.max(initial=0)) for snapshot in scanned_recipe.snapshots)
+        for source, snapshot in zip(scanned_recipe.sources, scanned_recipe.snapshots, strict=True):
+            if snapshot.members is not None and (size := int(snapshot.block_bytes.max(initial=0))) > self.blocks:
+                raise RecipeError(
+                    f'{source.place}: `partition` and `buckets` sort each block in memory, but source "{source.name}" '
+                    f"has one of {format_size(size)}, and the server has {format_size(self.blocks)} of --memory for "
+                    "blocks. Raise that (RIFFLE_MEMORY for a private server), or write smaller shards."
+                )
         if needed > self.blocks + disk or largest > max(self.blocks, disk):
             raise RecipeError(
                 f"{scanned_recipe.recipe.name}: its shuffle windows hold {format_size(needed)} at once, "
@@ -55,7 +62,7 @@ class Budget:
 def window_bytes(run_order: RunOrder) -> int:
     """The decoded bytes that a run holds at once."""
     scanned_recipe = run_order.scanned_recipe
-    held = ((member.source, member.window) for member in run_order.members if member.source is not None)
+    held = {member.source: member.window for member in run_order.members if member.source is not None}.items()
     return sum(
         scanned_recipe.window_bytes(source, window) for source, window in held if not scanned_recipe.is_mapped(source)
     )

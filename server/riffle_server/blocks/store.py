@@ -7,6 +7,8 @@
 
 A block is spare when no consumer's reservation covers it. No other is dropped, since that would only trade one read
 for the next. The order says which blocks a reservation covers, so nothing here guesses.
+
+The members of a partition need a block at different times. It is kept for the later ones while there is room.
 """
 
 from __future__ import annotations
@@ -71,7 +73,7 @@ class BlockStore:
         """Raises if the run's columns cannot be joined or its windows cannot be held."""
         self.budget.check_fit(run_order, self.disk.limit)
         scanned_recipe = run_order.scanned_recipe
-        key = scanned_recipe, run_order.steps.single_source, run_order.rules.seed if scanned_recipe.recipe.pack else 0
+        key = scanned_recipe, run_order.has_own_columns, run_order.rules.seed if scanned_recipe.recipe.pack else 0
         with self._lock:
             if key not in self._sets:
                 self._sets[key] = BlockSet(*key, self._reread)
@@ -103,6 +105,8 @@ class BlockStore:
         block_set.check_rows(key, block.rows)
         self.loads += 1
         if self._keep(block_set, key, block):
+            return block
+        if self.disk.room() < 2 * block_set.estimate(key) and self._keep(block_set, key, block, urgent=True):
             return block
         if not block_set.is_mapped(key):
             with contextlib.suppress(CacheFull):
@@ -146,11 +150,16 @@ class BlockStore:
         if self.disk.room() < 2 * block_set.estimate(key):  # spare blocks go before the cache's entries do
             with self._lock:
                 self._sweep(on_disk=True)
+                if self.disk.room() < 2 * block_set.estimate(key):
+                    self._sweep(on_disk=True, urgent=True)
         return spill(self.disk, block_set.columns_of(key), batches)
 
-    def _keep(self, block_set: BlockSet, key: int, block: Block) -> bool:
+    def _keep(self, block_set: BlockSet, key: int, block: Block, urgent: bool = False) -> bool:
         with self._lock:
-            self._since_sweep += block.memory or block_set.estimate(key)
+            if urgent:
+                self._sweep(room=block.memory + self.limit // 16, urgent=True)
+            else:
+                self._since_sweep += block.memory or block_set.estimate(key)
             due = self._since_sweep >= min(_SWEEP_BYTES, self.limit // 16)
             if due or (block.memory > self.room and time.monotonic() - self._swept_at > 0.02):
                 self._sweep(room=block.memory + self.limit // 16)
@@ -162,13 +171,19 @@ class BlockStore:
             self.used += block.memory
             return True
 
-    def _sweep(self, room: int = 0, on_disk: bool = False) -> None:
-        """Drops spare blocks: all that are unlikely to be read again, and others until there is room."""
+    def _sweep(self, room: int = 0, on_disk: bool = False, urgent: bool = False) -> None:
+        """Drops spare blocks: all that are unlikely to be read again, and others until there is room.
+
+        Only an `urgent` sweep drops those that are kept for the members of a partition that come later.
+        """
         for block_set in sorted(self._sets.values(), key=lambda each: each.loaded_at):
-            keeps = block_set.keeps_spares(self.limit)
+            if urgent and not block_set.has_members:
+                continue
+            keeps = urgent or block_set.keeps_spares(self.limit)
+            ahead = 0 if urgent or not block_set.has_members else self.limit + self.disk.spilled + self.disk.room()
             if keeps and not on_disk and room <= self.room:
                 continue
-            for key in block_set.spare_keys():
+            for key in block_set.spare_keys(ahead):
                 if not keeps or (room > self.room if block_set.blocks[key].memory else on_disk):
                     self._drop(block_set, [key])
         self._since_sweep, self._swept_at = 0, time.monotonic()

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 
 from riffle import RecipeError
 from riffle_server.catalog.catalog import Found
 from riffle_server.catalog.index import records
+from riffle_server.catalog.leaves import Leaf, with_members
 from riffle_server.order.shares import integer_weights, normalised, temperature_rates, unimax_rates
 from riffle_server.order.timeline import Weighting
 from riffle_server.recipe.values import Group, Mix, Recipe, ScheduleEntry, Source
@@ -27,7 +29,7 @@ class Stated:
 
 @dataclass(frozen=True, slots=True)
 class Shares:
-    """Each tuple has one entry for each source."""
+    """Each tuple has one entry for each leaf, but the weighting has one for each of their subsets."""
 
     asked: tuple[Fraction, ...]  # of samples or tokens, as `by` says
     weighting: Weighting
@@ -36,44 +38,50 @@ class Shares:
 
 
 class Weigher:
-    def __init__(self, recipe: Recipe, found: Found) -> None:
-        self._recipe, self._sources, self._snapshots = recipe, found.sources, found.snapshots
+    def __init__(self, recipe: Recipe, found: Found, leaves: Sequence[Leaf]) -> None:
+        self._recipe, self._sources, self._leaves = recipe, found.sources, leaves
+        self.notes: list[str] = []
         token_files = all(snapshot.is_token_files and snapshot.token_column for snapshot in found.snapshots)
         self.by = recipe.by or ("tokens" if recipe.pack or token_files else "samples")
-        self._sizes = {
-            source.name: snapshot.real_tokens if self.by == "tokens" else snapshot.samples
-            for source, snapshot in zip(found.sources, found.snapshots, strict=True)
-        }
+        self._sizes = {leaf.name: leaf.real_tokens if self.by == "tokens" else leaf.samples for leaf in leaves}
+
+    @cached_property
+    def _with_members(self) -> Recipe:
+        return replace(self._recipe, top=with_members(self._recipe.top, self._sources, self._leaves, self.notes))
 
     def shares(self, entry: ScheduleEntry | None = None) -> Shares:
         """The shares under an entry of the schedule, or else those with which the recipe starts."""
-        top = _top_under(self._recipe, entry)
+        top = _top_under(self._with_members, entry)
         found = defaultdict(Fraction, self._divide(top, Fraction(1)))
-        for source in self._sources:
-            if found[source.name] and not self._sizes[source.name] and self._recipe.epoch != "each_once":
-                raise RecipeError(
-                    f'{source.place}: source "{source.name}" has a share of the mix, but `where` or `splits` leaves '
-                    f"it no {self.by}. Loosen the filter, give it weight 0, or remove it."
-                )
-        asked = normalised([found[source.name] * bool(self._sizes[source.name]) for source in self._sources])
+        for leaf in self._leaves:
+            if found[leaf.name] and not self._sizes[leaf.name] and self._recipe.epoch != "each_once":
+                source = self._sources[leaf.source]
+                why = f"`where` or `splits` leaves it no {self.by}. Loosen the filter, give it weight 0, or remove it"
+                if leaf.key != source.key:
+                    why = f"has no {self.by}. Give it weight 0, or change the `partition`"
+                raise RecipeError(f'{source.place}: source "{leaf.name}" has a share of the mix, but {why}.')
+        asked = normalised([found[name] * bool(size) for name, size in self._sizes.items()])
         if not any(asked):
             raise RecipeError(
                 f"{top.place or self._recipe.name}: no source has both a weight above 0 and any {self.by} left after "
                 "`where` and `splits`. Give a source a weight, or loosen its filter."
             )
-        samples = [snapshot.samples for snapshot in self._snapshots]
+        samples = [leaf.samples for leaf in self._leaves]
         sizes = self._sizes.values()
         rates = [share and share * count / size for share, count, size in zip(asked, samples, sizes, strict=True)]
         turns = None
         if top.mix.rule == "round_robin":
             turn_of = {leaf.name: turn for turn, member in enumerate(top.members) for leaf in _leaves(member)}
-            turns = tuple(turn_of[source.name] for source in self._sources)
+            turns = tuple(turn_of[name] for name in self._sizes)
             rates = _equal_turns(rates, turns)
             asked = normalised([rate and rate * size / n for rate, n, size in zip(rates, samples, sizes, strict=True)])
+        subsets = [subset for leaf in self._leaves for subset in leaf.subsets]
+        rates = [rates[each.leaf] and rates[each.leaf] * each.samples / samples[each.leaf] for each in subsets]
+        turns = turns and tuple(turns[each.leaf] for each in subsets)
         return Shares(
             tuple(asked),
-            Weighting(integer_weights(rates, samples), turns),
-            stated_weights(self._recipe, entry, self.by),
+            Weighting(integer_weights(rates, [each.samples for each in subsets]), turns),
+            stated_weights(self._with_members, entry, self.by),
             tuple(name for name, size in self._sizes.items() if not size),
         )
 

@@ -120,7 +120,7 @@ def _samples_to_take(stream: StreamState) -> int:
 
 def _shares(scanned: ScannedRecipe, samples: Sequence[Sample]) -> list[str]:
     counts = Counter(source for source, _ in samples)
-    names = [source.name for source in scanned.sources]
+    names = [leaf.name for leaf in scanned.leaves]
     sizes = [counts[name] * scanned.sample_size(number) for number, name in enumerate(names)]
     total = sum(sizes)
     rows = [

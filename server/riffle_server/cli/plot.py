@@ -38,9 +38,9 @@ class Picture:
         scanned_recipe, positions = forecast.scanned_recipe, _positions(forecast, budget)
         drawn = forecast.drawn(positions)
         taken = np.diff(drawn, axis=0) * forecast.sample_sizes
-        passes = drawn / np.maximum(scanned_recipe.sizes, 1)
+        passes = drawn / np.maximum([leaf.samples for leaf in scanned_recipe.leaves], 1)
         named = _worth_naming(taken.sum(axis=0), passes[-1])
-        others = sorted(set(range(len(scanned_recipe.sources))) - set(named))
+        others = sorted(set(range(len(scanned_recipe.leaves))) - set(named))
         colours = dict(zip(named, _COLOURS, strict=False)) | dict.fromkeys(others, _GREY)
 
         above, below = self._figure.subplots(2, sharex=True)
@@ -51,7 +51,7 @@ class Picture:
         below.set(xlabel="samples into the run", xlim=(0, budget))
         below.xaxis.set_major_formatter(EngFormatter(sep=""))
 
-        labels = [_short(scanned_recipe.sources[source].name) for source in named]
+        labels = [_short(scanned_recipe.leaves[source].name) for source in named]
         labels += [f"{len(others):,} more"] * bool(others)
         patches = [Patch(color=colours[source]) for source in (*named, *others[:1])]
         legend = self._figure.legend(patches, ["."] * len(labels), loc="outside right upper", frameon=False)

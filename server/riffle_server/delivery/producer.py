@@ -43,7 +43,7 @@ _IN_PLACE: WeakKeyDictionary[BlockSet, InPlace] = WeakKeyDictionary()  # the con
 @dataclass(slots=True)
 class PlannedTable:
     columns: Columns
-    sources: Ints  # of all its rows, by their numbers in the scanned recipe
+    sources: Ints  # of all its rows, by the numbers of the scanned recipe's leaves
     places: Ints | None  # of the rows that this replica gives, unless it gives all
     own: OwnSamples
     needs: Needs
@@ -190,12 +190,13 @@ class SpanProducer(Generic[T]):
 
     def _table(self, samples: Samples, positions: Ints | None) -> PlannedTable:
         sources, places = self._run_order.source_numbers[samples.sources], None
+        leaves = self._run_order.leaf_numbers[samples.sources]
         if self._assignment:
             places = np.flatnonzero(self._assignment.owns(samples.addresses >> ROW_BITS))
             samples, positions = samples.take(places), None if positions is None else positions[places]
         own = OwnSamples(sources if places is None else sources[places], samples.addresses, positions)
         needs = self._block_set.needs(self._run_order, samples)
-        table = PlannedTable(self._block_set.columns[sources[0]], sources, places, own, needs)
+        table = PlannedTable(self._block_set.columns[sources[0]], leaves, places, own, needs)
         if self._in_place and self._tables.may_stay_in_files(own):
             table.extents = self._in_place.rows(samples.addresses)
         return table

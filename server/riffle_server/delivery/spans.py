@@ -44,7 +44,7 @@ class Span:
     after: Mark  # after its last
     ends_epoch: bool
     steps: StepTable = _NO_STEPS
-    tables: list[Samples] = field(default_factory=list)  # one, or one for each source if each step holds one source
+    tables: list[Samples] = field(default_factory=list)  # one, or one for each source with `single_source`
 
     def positions(self, table: int) -> Ints:
         """Of each sample in one of the tables."""
@@ -96,9 +96,13 @@ class SpanCutter:
         steps = self._own_part(starts, counts[offsets], widths, tables)
         row_draws = _positions(steps) + np.repeat(draws[offsets] - starts, steps.rows)
         row_tables = np.repeat(tables, steps.rows)
-        return steps, [
-            order.samples_of(source, row_draws[row_tables == n]) for n, source in enumerate(present.tolist())
+        samples = [
+            order.samples_of(mark.phase, each, row_draws[row_tables == n]) for n, each in enumerate(present.tolist())
         ]
+        if self._run_order.has_own_columns:
+            return steps, samples
+        in_steps = np.argsort(np.argsort(row_tables, kind="stable"))
+        return steps._replace(tables=np.empty(0, np.int64)), [Samples.join(samples).take(in_steps)]
 
     def _own_part(self, starts: Ints, counts: Ints, full: Ints | int, tables: Ints) -> StepTable:
         """The ranks share each step evenly. A rank that is left with nothing gets a filler."""

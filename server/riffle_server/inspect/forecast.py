@@ -54,24 +54,24 @@ class Forecast:
         self._start = self._seeker.start(Geometry(), seed)  # each step is one sample
         self.run_order = self._start.run_order
         self.epoch_samples = self.run_order.epoch_steps(self._start.mark) or None  # of the first; None if it is endless
-        self.sample_sizes = np.array([scanned.sample_size(source) for source in range(len(scanned.sources))])
+        self.sample_sizes = np.array([scanned.sample_size(leaf) for leaf in range(len(scanned.leaves))])
 
     def sources(self, budget: int) -> list[SourceForecast]:
         scanned, drawn = self.scanned_recipe, self.drawn([budget])[0]
         shares = drawn * self.sample_sizes / (drawn @ self.sample_sizes)
         return [
             SourceForecast(
-                source.name,
-                snapshot.shard_count,
-                snapshot.rows,
-                snapshot.tokens,
-                snapshot.samples,
+                leaf.name,
+                scanned.snapshots[leaf.source].shard_count,
+                leaf.rows,
+                leaf.tokens,
+                leaf.samples,
                 _rounded(shares[number]),
-                _rounded(drawn[number] / max(snapshot.samples, 1)),
+                _rounded(drawn[number] / max(leaf.samples, 1)),
                 round(drawn[number]),
-                self._window(number),
+                self._window(leaf.source, leaf.samples),
             )
-            for number, (source, snapshot) in enumerate(zip(scanned.sources, scanned.snapshots, strict=True))
+            for number, leaf in enumerate(scanned.leaves)
         ]
 
     def drawn(self, positions: Sequence[int]) -> Floats:
@@ -80,7 +80,7 @@ class Forecast:
             stream, lines = self._start, []
             for position in positions:
                 stream = self._seeker.seek(stream, position)
-                lines.append(self.run_order.drawn(stream.mark))
+                lines.append(self.run_order.by_leaf(self.run_order.drawn(stream.mark)))
             return np.array(lines, np.float64)
         starts, shares = zip((0, self.scanned_recipe.shares), *self.scanned_recipe.schedule, strict=True)
         lengths = np.diff([*starts, np.inf])
@@ -94,12 +94,12 @@ class Forecast:
         rates: Floats = np.divide(asked, self.sample_sizes, out=np.zeros_like(asked), where=asked > 0)
         return rates / float(rates.sum())
 
-    def _window(self, source: int) -> Window | None:
+    def _window(self, source: int, size: int) -> Window | None:
         snapshot, window = self.scanned_recipe.snapshots[source], self.scanned_recipe.window(source)
         if window == UNSHUFFLED:
             return None
         blocks = len(snapshot.block_samples)
-        samples = snapshot.samples * window // max(blocks, 1)
+        samples = size * window // max(blocks, 1)
         return Window(min(window, blocks), blocks, samples, self.scanned_recipe.window_bytes(source, window))
 
 

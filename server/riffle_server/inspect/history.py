@@ -12,7 +12,6 @@ import numpy as np
 from riffle import CheckpointError, RecipeError
 from riffle_server.delivery.spans import ConsumerId, Span, SpanCutter
 from riffle_server.order.steps import Mark
-from riffle_server.order.window import ROW_BITS
 from riffle_server.run.run_order import Geometry, RunOrder, StreamState
 from riffle_server.run.saved import Saved
 from riffle_server.run.scanned_recipe import ScannedRecipe
@@ -50,11 +49,13 @@ class History:
     def __init__(self, scanned: ScannedRecipe, saved: Saved | None, seed: int | None) -> None:
         self._scanned, self._seeker = scanned, Seeker(scanned)
         stop = int(scanned.sizes.sum()) if scanned.evaluation else _LAST_POSITION
+        if saved is None and scanned.bucket_edges:
+            raise RecipeError("with `buckets` the order depends on the ranks and the batch size. Give a checkpoint.")
         if saved is None:
             self._now = self._seeker.start(Geometry(), seed)
             self._legs = [_Leg(self._now, stop, False)]
         else:
-            self._now = self._seeker.resume(_geometry_of(saved, scanned), saved, seed)
+            self._now = self._seeker.resume(_geometry_of(saved), saved, seed)
             earliest = self._earliest()
             self._legs = [_Leg(earliest, stop, True)]
             # A new global batch cuts the same order into other steps, so earlier positions are still known.
@@ -88,14 +89,16 @@ class History:
         return self.at_positions(start.mark.position, end.run_order.steps.advance(end.mark, 1).position)
 
     def visits(self, source: int, addresses_in: Callable[[int], Iterable[int]]) -> Iterator[Visit]:
-        """Where a source gives the samples that `addresses_in` names for each pass.
+        """Where a source gives the samples of one row, which `addresses_in` names for each pass.
 
         It looks as far as the end of the checkpoint's epoch or, if that is endless, of the source's pass.
         """
-        size = int(self._scanned.sizes[source])
+        own = map(self._scanned.subset_at, addresses_in(0))
+        subset = self._scanned.subsets[next(own, self._scanned.subsets_of(source).start)]
+        size = max(subset.samples, 1)
         for leg in self._legs:
             run_order, at = leg.run_order, leg.start
-            member = run_order.source_numbers.tolist().index(source)
+            member = [each.key for each in run_order.members].index(subset.key)
             last_step, last = self._horizon(leg, member, size)
             first = int(run_order.drawn(at.mark)[member])
             for number in range(first // size, -(-last // size)):
@@ -173,14 +176,13 @@ class History:
                 yield self._visit(position, span.before.step + number if leg.has_steps else None, *next(table))
 
     def _visit(self, position: int, step: int | None, draw: int, address: int) -> Visit:
-        source = self._scanned.locate(address >> ROW_BITS)[0]
-        return Visit(position, step, draw // int(self._scanned.sizes[source]), address)
+        return Visit(position, step, draw // int(self._scanned.sizes[self._scanned.subset_at(address)]), address)
 
 
-def _geometry_of(saved: Saved, scanned: ScannedRecipe) -> Geometry:
+def _geometry_of(saved: Saved) -> Geometry:
     """One rank that takes each step whole."""
     anchor = saved.message.anchor
     if saved.rules.widths is None:
         return Geometry(1, max(anchor.global_batch, 1), anchor.drop_last)
     widths = {state.key: state.width for state in saved.message.phase.sources}
-    return Geometry(1, 1, anchor.drop_last, True, {each.name: widths.get(each.key, 1) for each in scanned.sources})
+    return Geometry(1, 1, anchor.drop_last, saved.rules.buckets is None, widths=widths)

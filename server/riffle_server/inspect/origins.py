@@ -98,9 +98,10 @@ class Origins:
 
     def _lay_out(self, source: int, block: int, pass_number: int) -> tuple[Layout, Ints, Ints]:
         """Also where each sequence's segments begin, and how many of each document's own tokens are packed."""
-        pack = self._scanned.snapshots[source].reader.pack
+        snapshot = self._scanned.snapshots[source]
+        pack, members = snapshot.reader.pack, snapshot.reader.member_rows(int(snapshot.block_numbers[block]))
         assert pack
         documents = self._documents(source, block)
         lengths = documents.packed_lengths(pack)
-        layout = lay_out(pack, lengths, self._scanned.packing_key(self._seed, source, block, pass_number))
+        layout = lay_out(pack, lengths, self._scanned.packing_key(self._seed, source, block, pass_number), members)
         return layout, np.append(0, np.cumsum(layout.counts)), lengths - documents.ends_with_eos

@@ -38,6 +38,7 @@ def parse_schedule(node: Node, top: Group) -> tuple[ScheduleEntry, ...]:
     if node.value == []:
         return ()
     groups_above = _groups_above(top)
+    partitions = [source.name for source in top.leaves() if "partition" in source.stages]
     entries: list[ScheduleEntry] = []
     for member in node.members(f"a list, each member {_ENTRY}"):
         fields = member.fields(("at", "weights", "mix"), _ENTRY, required=("at",))
@@ -51,7 +52,7 @@ def parse_schedule(node: Node, top: Group) -> tuple[ScheduleEntry, ...]:
         if change[0] == "mix":
             entries.append(ScheduleEntry(at, mix=parse_mix(change[1]), place=member.place))
         else:
-            entries.append(ScheduleEntry(at, _weights(change[1], groups_above), place=member.place))
+            entries.append(ScheduleEntry(at, _weights(change[1], groups_above, partitions), place=member.place))
     return tuple(entries)
 
 
@@ -65,15 +66,17 @@ def _groups_above(group: Group, above: tuple[str, ...] = ()) -> dict[str, tuple[
     return found
 
 
-def _weights(node: Node, groups_above: dict[str, tuple[str, ...]]) -> dict[str, Fraction]:
+def _weights(node: Node, groups_above: dict[str, tuple[str, ...]], partitions: list[str]) -> dict[str, Fraction]:
     written = node.entries("weights by name, such as {web: 0.7, code: 0.3}")
     entries = {normal_name(name): entry for name, entry in written.items()}
     if len(entries) < len(written):
         raise node.error("a name is given twice, in two spellings. Keep one.")
     for name, entry in entries.items():
-        if name not in groups_above:
+        # Only a scan tells which members a partition has.
+        above = ((*groups_above[each], each) for each in partitions if name.startswith(f"{each}/"))
+        if (groups := groups_above.get(name, next(above, None))) is None:
             raise entry.error(f"no source or group has this name. {_names_to_use(name, groups_above)}")
-        for group in groups_above[name]:
+        for group in groups:
             if group in entries:
                 raise entry.error(f"its group {group!r} has a weight too. Weight the group or its members, not both.")
     weights = {name: entry.number() for name, entry in entries.items()}

@@ -75,8 +75,6 @@ class SourceParser:
         if content is None:
             raise node.error("it has no `path`. Add one, or make it a group with `sources` of its own.")
         is_source = content[0] == "path"
-        if is_source and (mix := fields.given("mix")):
-            raise mix.error("`mix` belongs beside a list of `sources`. Move it there.")
         for key in () if is_source else ("expect", "config"):
             if misplaced := fields.given(key):
                 raise misplaced.error(f"`{key}` belongs to one source. Move it beside a `path`.")
@@ -113,17 +111,23 @@ class SourceParser:
     def _source(self, member: _Member, paths: Paths, inherited: Mapping[str, Any], key: str, name: str) -> Source:
         expect = member.fields.given("expect")
         counts = expect.fields(("rows", "tokens"), "{rows: 7473, tokens: 1361845}") if expect else Fields()
+        settings, mix = self.settings.inherit(inherited, member.fields), member.fields.given("mix")
+        if mix and not settings.get("partition"):
+            raise mix.error("`mix` belongs beside a list of `sources`, or a `partition`. Move it there.")
+        if mix and settings["partition"].weights:
+            raise mix.error(f"the rule {parse_mix(mix).rule} ignores the partition's weights. Remove them or `mix`.")
         return Source(
             key,
             name,
             paths,
             member.weight,
             _scale(member.fields),
+            mix=parse_mix(mix) if mix else Mix(),
             config=config.text("a config's name") if (config := member.fields.given("config")) else None,
             expect_rows=counts["rows"].integer() if "rows" in counts else None,
             expect_tokens=counts["tokens"].integer() if "tokens" in counts else None,
             place=member.node.place,
-            **self.settings.source_arguments(self.settings.inherit(inherited, member.fields)),
+            **self.settings.source_arguments(settings),
         )
 
 

@@ -69,6 +69,7 @@ class Source:
     format: FormatChoice = FormatChoice()
     shuffle: Shuffle = Shuffle()
     stages: Mapping[str, Any] = field(default_factory=dict)  # the options of each stage that is on, by its key
+    mix: Mix = Mix()  # of the members of its partition
     config: str | None = None  # the one to take from a dataset's card
     expect_rows: int | None = None
     expect_tokens: int | None = None
@@ -109,6 +110,7 @@ class Recipe:
     skip_damaged: bool = False
     accept_changes: frozenset[Change] = frozenset()
     notes: tuple[str, ...] = ()  # for the user, such as that proportions were normalised
+    bucket_edges: tuple[float, ...] | None = None  # between the buckets, once a scan or a checkpoint has settled them
 
     @property
     def sources(self) -> tuple[Source, ...]:

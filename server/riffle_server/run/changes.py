@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -11,10 +11,11 @@ from riffle import CheckpointError
 from riffle_server.catalog.catalog import DataChanged
 from riffle_server.catalog.weights import Stated, stated_weights
 from riffle_server.order.timeline import Weighting
-from riffle_server.recipe.values import Change, Recipe, Source
+from riffle_server.recipe.values import Change, Recipe
 from riffle_server.run.run_order import Member, for_members, shares_at, weights_digest
-from riffle_server.run.saved import Saved
+from riffle_server.run.saved import Saved, source_key
 from riffle_server.run.scanned_recipe import ScannedRecipe
+from riffle_server.stages.partition import PartitionStage
 
 Difference = tuple[Change, str]  # the word that accepts it, and what it is
 _NEW_WEIGHTS: Difference = "weights", "the weights, mix, schedule or `epoch: each_once` are not as in the checkpoint"
@@ -43,10 +44,11 @@ def accepted_changes(scanned: ScannedRecipe, members: Sequence[Member], saved: S
     """`members` are those of a run that starts afresh. Raises for changes that `accept_changes` does not name."""
     message, position = saved.message, saved.mark.position
     changes = _match_sources(members, saved)
-    _describe_sources(scanned, changes, position)
+    _describe_sources(scanned, changes, saved)
     if changes.new_sources:
         stated = shares_at(scanned, position)[-1][1].stated
-        changes.new_weights = past_changed = _stated_weights_differ(scanned.sources, stated, saved)
+        by_key = {subset.key: stated[subset.leaf] for subset in scanned.subsets}
+        changes.new_weights = past_changed = _stated_weights_differ(by_key, saved)
     else:
         changes.new_weights = message.weights_digest != weights_digest(scanned, changes.members, position)
         # An entry added just at the checkpoint's position still lies ahead.
@@ -83,7 +85,7 @@ def naming_every_change(recipe: Recipe, saved: Saved | None) -> Iterator[None]:
 
 def _stated_differences(recipe: Recipe, saved: Saved) -> Iterator[Difference]:
     message = saved.message
-    then = [state.key for state in message.phase.sources if not state.removed]
+    then = dict.fromkeys(source_key(state) for state in message.phase.sources if not state.removed)
     now = {source.key: source.name for source in recipe.sources}
     if removed := [key for key in then if key not in now]:
         yield _new_sources("removed", ", ".join(removed[:_NAMES_SHOWN]))
@@ -91,10 +93,12 @@ def _stated_differences(recipe: Recipe, saved: Saved) -> Iterator[Difference]:
         return
     if added := [name for key, name in now.items() if key not in then]:
         yield _new_sources("added", ", ".join(added[:_NAMES_SHOWN]))
+    if any(map(PartitionStage.of, recipe.sources)):  # only a scan tells its members
+        return
     entry = next((each for each in reversed(recipe.schedule) if each.at <= saved.mark.position), None)
     units = [recipe.by] if recipe.by else ["samples", "tokens"]  # the default follows the files
-    stated = (stated_weights(recipe, entry, by) for by in units)
-    if _drop_out_differs(recipe, saved) or all(_stated_weights_differ(recipe.sources, each, saved) for each in stated):
+    stated = (dict(zip(now, stated_weights(recipe, entry, by), strict=True)) for by in units)
+    if _drop_out_differs(recipe, saved) or all(_stated_weights_differ(each, saved) for each in stated):
         yield _NEW_WEIGHTS
 
 
@@ -116,6 +120,7 @@ def _match_sources(members: Sequence[Member], saved: Saved) -> Changes:
             state.samples,
             state.window,
             state.corrected,
+            state.part_of,
         )
         if state.removed != (member is None):
             (changes.added if member else changes.removed).append(index)
@@ -129,27 +134,34 @@ def _match_sources(members: Sequence[Member], saved: Saved) -> Changes:
     return changes
 
 
-def _describe_sources(scanned: ScannedRecipe, changes: Changes, position: int) -> None:
-    def names(indexes: list[int]) -> str:
-        members = (changes.members[index] for index in indexes[:_NAMES_SHOWN])
-        return ", ".join(each.key if each.source is None else scanned.sources[each.source].name for each in members)
+def _describe_sources(scanned: ScannedRecipe, changes: Changes, saved: Saved) -> None:
+    """Members and buckets that come or go within a source are a change of its data."""
+    now = {source.key: source.name for source in scanned.sources}
+    then = {source_key(state) for state in saved.message.phase.sources if not state.removed}
+    changed = (changes.members[index] for index in (*changes.added, *changes.removed, *changes.new_data))
+    keys = dict.fromkeys(map(source_key, changed))
 
-    for indexes, verb in ((changes.added, "added"), (changes.removed, "removed")):
-        if indexes:
-            changes.differences.append(_new_sources(verb, names(indexes)))
-            changes.warnings.append(f"Sources {verb} at position {position:,}: {names(indexes)}.")
-    if changes.new_data:
-        changes.differences.append(("data", f"the data of {names(changes.new_data)} is not that of the checkpoint"))
-        changes.warnings.append(f"The data of {names(changes.new_data)} has changed, so a new pass of it starts.")
+    def names(is_then: bool, is_now: bool) -> str:
+        found = [now.get(key, key) for key in keys if (key in then, key in now) == (is_then, is_now)]
+        return ", ".join(found[:_NAMES_SHOWN])
+
+    for listed, verb in ((names(False, True), "added"), (names(True, False), "removed")):
+        if listed:
+            changes.differences.append(_new_sources(verb, listed))
+            changes.warnings.append(f"Sources {verb} at position {saved.mark.position:,}: {listed}.")
+    # A source that comes back may have other data than it had.
+    new_data = {source_key(changes.members[index]) for index in changes.new_data} | (then & now.keys())
+    if listed := ", ".join([now[key] for key in keys if key in new_data][:_NAMES_SHOWN]):
+        changes.differences.append(("data", f"the data of {listed} is not that of the checkpoint"))
+        changes.warnings.append(f"The data of {listed} has changed, so a new pass of it starts.")
 
 
 def _drop_out_differs(recipe: Recipe, saved: Saved) -> bool:
     return (saved.rules.epoch == "each_once") != (recipe.epoch == "each_once")
 
 
-def _stated_weights_differ(sources: Sequence[Source], stated: Sequence[Stated], saved: Saved) -> bool:
+def _stated_weights_differ(by_key: Mapping[str, Stated], saved: Saved) -> bool:
     """New sources or sizes move the shares by themselves, so this compares what the recipe states for the others."""
-    by_key = {source.key: each for source, each in zip(sources, stated, strict=True)}
     states = saved.message.phase.sources
     pairs = [(state, by_key[state.key]) for state in states if state.key in by_key and not state.removed]
     before, after = sum(state.stated_weight for state, _ in pairs), sum(now.weight for _, now in pairs)

@@ -13,14 +13,17 @@ import numpy as np
 from riffle import RecipeError
 from riffle.v1 import checkpoint_pb2 as pb
 from riffle_server.catalog.index import records
+from riffle_server.catalog.leaves import Subset
 from riffle_server.catalog.weights import Shares, Stated
+from riffle_server.order.bucket_edges import samples_within
 from riffle_server.order.samples import Order
 from riffle_server.order.steps import Mark, OutOfReach, Steps
 from riffle_server.order.timeline import LAST_SLOT, Epoch, Phase, Rules, Timeline, Weighting
-from riffle_server.order.window import source_order
+from riffle_server.order.window import ROW_BITS, SharedBlocks, SourceOrder, source_order
 from riffle_server.recipe.values import Recipe, Source
 from riffle_server.run.scanned_recipe import ScannedRecipe
 from riffle_server.run.versions import order_version
+from riffle_server.stages.buckets import BucketsStage
 from riffle_server.stages.registry import STAGES
 
 
@@ -33,15 +36,12 @@ class Geometry:
     drop_last: bool = False
     single_source: bool = False
     batch_sizes: Mapping[str, int] = field(default_factory=dict)  # by source or group, in place of `batch_size`
-
-    @property
-    def global_batch(self) -> int:
-        return 0 if self.single_source else self.world_size * self.batch_size
+    widths: Mapping[str, int] = field(default_factory=dict)  # the steps that a checkpoint has, by key, in place of all
 
 
 @dataclass(frozen=True, slots=True)
 class Member:
-    """A source as the order knows it. Members keep the indexes that they had when the run began."""
+    """A subset as the order knows it. Members keep the indexes that they had when the run began."""
 
     key: str
     source: int | None  # its number in the scanned recipe; None once removed
@@ -51,21 +51,26 @@ class Member:
     samples: int
     window: int
     corrected: bool = field(default=True, compare=False)
+    part_of: str = field(default="", compare=False)  # the key of its source, unless that is its own
+    subset: Subset | None = field(default=None, compare=False)  # None once removed
 
     @classmethod
-    def of(cls, scanned: ScannedRecipe, number: int) -> Member:
-        source, snapshot = scanned.sources[number], scanned.snapshots[number]
-        settings = settings_digest(scanned.recipe, source)
-        return cls(
-            source.key,
-            number,
-            snapshot.fingerprint,
-            settings,
-            snapshot.shard_count,
-            snapshot.samples,
-            scanned.window(number),
-            not source.as_released,
-        )
+    def all_of(cls, scanned: ScannedRecipe) -> Iterator[Member]:
+        for number, (source, snapshot) in enumerate(zip(scanned.sources, scanned.snapshots, strict=True)):
+            settings, window = settings_digest(scanned.recipe, source), scanned.window(number)
+            for subset in scanned.subsets[scanned.subsets_of(number)]:
+                yield cls(
+                    subset.key,
+                    number,
+                    snapshot.fingerprint,
+                    settings,
+                    snapshot.shard_count,
+                    subset.samples,
+                    window,
+                    not source.as_released,
+                    "" if subset.key == source.key else source.key,
+                    subset,
+                )
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,10 +93,10 @@ def settings_digest(recipe: Recipe, source: Source) -> bytes:
 
 
 def for_members(members: Sequence[Member], weighting: Weighting) -> Weighting:
-    """A weighting of the scanned recipe's sources, in the order of `members`."""
+    """A weighting of the scanned recipe's subsets, in the order of `members`."""
 
     def rearranged(values: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(0 if member.source is None else values[member.source] for member in members)
+        return tuple(values[member.subset.number] if member.subset else 0 for member in members)
 
     return Weighting(rearranged(weighting.weights), weighting.turns and rearranged(weighting.turns))
 
@@ -108,30 +113,38 @@ def weights_digest(scanned: ScannedRecipe, members: Sequence[Member], position: 
 
 def rules_for(scanned: ScannedRecipe, geometry: Geometry, seed: int, members: Sequence[Member]) -> Rules:
     sizes = tuple(0 if member.source is None else member.samples for member in members)
-    widths = _widths(scanned, geometry, members) if geometry.single_source else None
+    subsets = [member.subset or scanned.subsets[0] for member in members]
+    widths = _widths(scanned, geometry, subsets) if geometry.single_source or scanned.bucket_edges else None
+    buckets = tuple(subset.bucket for subset in subsets) if widths and not geometry.single_source else None
     stated = "each_once" if scanned.evaluation else scanned.recipe.epoch
     epoch: Epoch = (
         sum(sizes) if stated == "total" else min(stated, LAST_SLOT // 2) if isinstance(stated, int) else stated
     )
     schedule = tuple((at, for_members(members, shares.weighting)) for at, shares in scanned.schedule)
-    return Rules(seed, sizes, epoch, schedule, widths, bool(widths) and geometry.drop_last, scanned.evaluation)
+    return Rules(seed, sizes, epoch, schedule, widths, bool(widths) and geometry.drop_last, scanned.evaluation, buckets)
 
 
-def _widths(scanned: ScannedRecipe, geometry: Geometry, members: Sequence[Member]) -> tuple[int, ...]:
+def _widths(scanned: ScannedRecipe, geometry: Geometry, subsets: Sequence[Subset]) -> tuple[int, ...]:
     def with_groups(name: str) -> list[str]:
         return [name.rsplit("/", depth)[0] for depth in range(name.count("/") + 1)]
 
-    known = {name for source in scanned.recipe.sources for name in with_groups(source.name)}
+    if geometry.widths:
+        return tuple(geometry.widths.get(subset.key, 1) for subset in subsets)
+    names = [*(source.name for source in scanned.recipe.sources), *(leaf.name for leaf in scanned.leaves)]
+    known = {each for name in names for each in with_groups(name)}
     for name in geometry.batch_sizes:
         if name not in known:
             raise RecipeError(f"batch_size names no source {name!r}. The names are: {', '.join(sorted(known)[:40])}.")
     sizes = []
-    for source in scanned.sources:
-        named = (geometry.batch_sizes[name] for name in with_groups(source.name) if name in geometry.batch_sizes)
+    for leaf in scanned.leaves:
+        named = (geometry.batch_sizes[name] for name in with_groups(leaf.name) if name in geometry.batch_sizes)
         sizes.append(next(named, 0) if geometry.batch_sizes else geometry.batch_size)
         if not sizes[-1]:
-            raise RecipeError(f"batch_size has no size for source {source.name!r}. Give one for each source or group.")
-    return tuple(geometry.world_size * sizes[member.source or 0] for member in members)
+            raise RecipeError(f"batch_size has no size for source {leaf.name!r}. Give one for each source or group.")
+    if buckets := BucketsStage.of(scanned.sources[0]):
+        within = [samples_within(buckets.budget, edge) for edge in scanned.bucket_edges or ()]
+        return tuple(geometry.world_size * min(sizes[each.leaf], within[each.bucket]) for each in subsets)
+    return tuple(geometry.world_size * sizes[each.leaf] for each in subsets)
 
 
 class RunOrder:
@@ -144,6 +157,19 @@ class RunOrder:
         self.timeline = Timeline(rules)
         self.steps = Steps(self.timeline, global_batch, drop_last)
         self.source_numbers = np.array([-1 if member.source is None else member.source for member in members], np.int64)
+        self.leaf_numbers = np.array([member.subset.leaf if member.subset else -1 for member in members], np.int64)
+        self.sizes = np.array(rules.sizes, np.int64)
+
+    def by_leaf(self, of_members: Sequence[int] | np.ndarray) -> list[int]:
+        """The sum for each leaf of the scanned recipe."""
+        sums = np.zeros(len(self.scanned_recipe.leaves) + 1, np.int64)  # the last is for removed members
+        np.add.at(sums, self.leaf_numbers, of_members)
+        return list(map(int, sums[:-1]))
+
+    @property
+    def has_own_columns(self) -> bool:
+        """Whether a batch has only the columns of its one source."""
+        return self.rules.widths is not None and self.rules.buckets is None
 
     @property
     def largest_step(self) -> int:
@@ -153,19 +179,23 @@ class RunOrder:
     @cached_property
     def order(self) -> Order:
         scanned = self.scanned_recipe
-        orders = [
-            source_order(
-                self.rules.seed,
-                member.key,
-                scanned.snapshots[member.source].block_samples,
-                member.window,
-                int(scanned.first_blocks[member.source]),
-            )
-            if member.source is not None and member.samples
-            else None
-            for member in self.members
-        ]
+        orders = [self._source_order(member) if member.subset and member.samples else None for member in self.members]
         return Order(self.timeline, orders, int(scanned.sizes.sum() // scanned.first_blocks[-1]))
+
+    def _source_order(self, member: Member) -> SourceOrder:
+        scanned, subset = self.scanned_recipe, member.subset
+        assert subset
+        snapshot, first = scanned.snapshots[subset.source], int(scanned.first_blocks[subset.source])
+        if subset.member is None:
+            return source_order(self.rules.seed, member.key, snapshot.block_samples, member.window, first)
+        blocks, sizes, places = snapshot.runs_of(subset.member)
+        firsts = ((first + blocks) << ROW_BITS) + places
+        return self._shared_blocks[subset.source].member_order(member.key, blocks, sizes, firsts, member.window)
+
+    @cached_property
+    def _shared_blocks(self) -> list[SharedBlocks]:
+        pairs = zip(self.scanned_recipe.sources, self.scanned_recipe.snapshots, strict=True)
+        return [SharedBlocks(self.rules.seed, source.key, len(snapshot.block_samples)) for source, snapshot in pairs]
 
     @cached_property
     def origin(self) -> Mark:
@@ -184,14 +214,22 @@ class RunOrder:
             return
         for each in (weighting, *(later for at, later in rules.schedule if at > position)):
             epoch = rules.epoch_under(each)
-            for number, (weight, size, width) in enumerate(zip(each.weights, rules.sizes, rules.widths, strict=True)):
+            mixture = self.timeline.stretch(self.timeline.origin(each).weighted(each)).mixture
+            sizes = mixture.total(self.sizes)[mixture.buckets].tolist() if mixture else rules.sizes
+            for number, (weight, size, width) in enumerate(zip(each.weights, sizes, rules.widths, strict=True)):
                 room = size if epoch == "each_once" else epoch if isinstance(epoch, int) else LAST_SLOT
                 if weight and room < width:
-                    name = self.scanned_recipe.sources[self.source_numbers[number]].name
-                    raise RecipeError(
-                        f'an epoch is shorter than one step of "{name}" ({width:,} samples), so last="drop" would '
-                        'never yield it. Use last="short" or "pad", or a smaller batch.'
-                    )
+                    raise self._never_yielded(self.members[number].subset, width)
+
+    def _never_yielded(self, subset: Subset | None, width: int) -> RecipeError:
+        assert subset
+        what, fix = f'"{self.scanned_recipe.leaves[subset.leaf].name}"', "a smaller batch"
+        if edges := self.scanned_recipe.bucket_edges:
+            what, fix = f"the bucket up to {edges[subset.bucket]:g} of {what}", "a smaller batch, or fewer buckets"
+        return RecipeError(
+            f'an epoch is shorter than one step of {what} ({width:,} samples), so last="drop" would never yield it. '
+            f'Use last="short" or "pad", or {fix}.'
+        )
 
     def advance(self, mark: Mark, count: int) -> tuple[Mark, bool]:
         """The mark `count` steps on, and whether that ends the epoch. An evaluation then starts again."""
@@ -227,6 +265,7 @@ class RunOrder:
             anchor=anchor,
             phase=self._phase_message(mark.phase, shares),
             weights_digest=weights_digest(self.scanned_recipe, self.members, mark.position),
+            bucket_edges=self.scanned_recipe.recipe.bucket_edges,
             reweighted=mark.phase.weighting != for_members(self.members, shares.weighting),
         )
 
@@ -242,7 +281,7 @@ class RunOrder:
             turn=phase.turn,
         )
         for number, member in enumerate(self.members):
-            stated = Stated(0.0, b"") if member.source is None else shares.stated[member.source]
+            stated = shares.stated[member.subset.leaf] if member.subset else Stated(0.0, b"")
             message.sources.add(
                 key=member.key,
                 fingerprint=member.fingerprint,
@@ -259,6 +298,8 @@ class RunOrder:
                 stated_weight=stated.weight,
                 stated_rule=stated.rule,
                 corrected=member.corrected,
+                part_of=member.part_of,
+                bucket=self.rules.buckets[number] + 1 if self.rules.buckets else 0,
             )
         return message
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import cast
 
 from riffle import CheckpointError
@@ -13,8 +15,9 @@ from riffle_server.order.constants import CYCLE, ORDER_VERSION, SOURCE_BITS
 from riffle_server.order.steps import Mark
 from riffle_server.order.timeline import LAST_SLOT, Epoch, Phase, Rules, Stretch, Weighting
 from riffle_server.recipe.values import Recipe
-from riffle_server.run.run_order import settings_digest
+from riffle_server.run.run_order import Member, settings_digest
 from riffle_server.run.versions import NEWEST_ORDER_VERSION, read_as_released
+from riffle_server.stages.buckets import MAX_BUCKETS, BucketsStage
 
 _EPOCH_RULES = ("endless", "first_exhausted", "all_exhausted", "each_once")
 _MOST_COUNT = LAST_SLOT // 2  # so that no sum of two overflows
@@ -41,8 +44,8 @@ class Saved:
         """Raises if it is another stream's checkpoint. Every other difference would then only mislead."""
         message = self.message
         states, keys = message.phase.sources, {source.key for source in recipe.sources}
-        if "sources" not in recipe.accept_changes and keys.isdisjoint(state.key for state in states):
-            names = [state.key for state in states if not state.removed]
+        if "sources" not in recipe.accept_changes and keys.isdisjoint(map(source_key, states)):
+            names = list(dict.fromkeys(source_key(state) for state in states if not state.removed))
             raise CheckpointError(
                 f"the checkpoint is from another recipe: {recipe.name} has none of its sources "
                 f"({', '.join(names[:20])}{' and more' * (len(names) > 20)}). Use the recipe that it was made with. "
@@ -84,6 +87,7 @@ def read_checkpoint(message: pb.Checkpoint) -> Saved:
         widths=widths,
         whole_steps=widths is not None and message.anchor.drop_last,
         sequential=message.evaluation,
+        buckets=tuple(each.bucket - 1 for each in sources) if sources[0].bucket else None,
     )
     turns = tuple(each.turn for each in sources) if stored.round_robin else None
     weighting = Weighting(tuple(each.weight for each in sources), turns)
@@ -92,6 +96,11 @@ def read_checkpoint(message: pb.Checkpoint) -> Saved:
         stored.start, stored.position, weighting, drawn, stored.lap, stored.lap_position, lap_drawn, stored.turn
     )
     return Saved(message, rules, mark_at(message, phase))
+
+
+def source_key(part: pb.SourceState | Member) -> str:
+    """That of the recipe's source."""
+    return part.part_of or part.key
 
 
 def contradiction() -> CheckpointError:
@@ -121,6 +130,7 @@ def _is_sound(message: pb.Checkpoint) -> bool:
         and (phase.start <= message.step if widest else phase.start == phase.position)
         and phase.lap_position <= phase.position <= message.position
         and anchor.epoch <= message.epoch
+        and _has_sound_buckets(message)
         and all(_counters_are_sound(counters, message) for counters in (message, anchor))
     )
 
@@ -133,13 +143,27 @@ def _counters_are_sound(counters: pb.Checkpoint | pb.Anchor, now: pb.Checkpoint)
     )
 
 
+def _has_sound_buckets(message: pb.Checkpoint) -> bool:
+    edges, widths = message.bucket_edges, {(each.bucket, each.width) for each in message.phase.sources}
+    if len(edges) >= MAX_BUCKETS or not all(low < high for low, high in pairwise([0, *edges, math.inf])):
+        return False
+    numbers = {bucket for bucket, _ in widths}
+    is_numbered = all(0 < bucket <= len(edges) + 1 and width for bucket, width in widths)
+    return numbers == {0} or (is_numbered and len(numbers) == len(widths))
+
+
 def lap_fits(mark: Mark) -> bool:
     return 0 <= mark.epoch - mark.phase.lap <= _MOST_LAPS_BEHIND
 
 
 def as_begun(recipe: Recipe, saved: Saved) -> Recipe:
     """The recipe, with each source read as its run has read it. One with new settings starts a corrected pass."""
-    released = {state.key: state.settings_digest for state in saved.message.phase.sources if not state.corrected}
+    states = saved.message.phase.sources
+    released = {state.key: state.settings_digest for state in states if not state.corrected}
+    if BucketsStage.of(recipe.sources[0]):  # the edges stay, unless no source can go on with its pass
+        settings = {(source_key(state), state.settings_digest) for state in states if not state.removed}
+        if any((source.key, settings_digest(recipe, source)) in settings for source in recipe.sources):
+            recipe = replace(recipe, bucket_edges=tuple(saved.message.bucket_edges))
     keys = {source.key for source in recipe.sources if released.get(source.key) == settings_digest(recipe, source)}
     return read_as_released(recipe, keys)
 
@@ -149,13 +173,14 @@ def pins_for(recipe: Recipe, split: str, evaluation: bool, saved: Saved, *, stri
     saved.check_stream(recipe, split, evaluation)
     if "data" in recipe.accept_changes and not strict:
         return {}
-    states = {state.key: state for state in saved.message.phase.sources}
+    # Of a source's members, those that it still has come last and count.
+    states = {source_key(each): each for each in sorted(saved.message.phase.sources, key=lambda each: not each.removed)}
     for source in recipe.sources:
         if source.key in states and states[source.key].settings_digest != settings_digest(recipe, source):
             raise DataChanged(
                 source,
                 f'{source.place}: the settings that choose and order the samples of source "{source.name}" (shuffle, '
-                "splits, where, format, tokenize or pack) are not those of the checkpoint",
+                "splits, where, format, tokenize, pack, partition or buckets) are not those of the checkpoint",
                 "Restore them",
             )
     return {key: Pin(state.fingerprint, state.shards) for key, state in states.items()}

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from fractions import Fraction
@@ -14,10 +16,12 @@ import pyarrow as pa
 
 from riffle import RecipeError
 from riffle._wire.columns import as_array
+from riffle_server.catalog.bucketing import bucket_edges
 from riffle_server.catalog.catalog import Found
 from riffle_server.catalog.index import records
 from riffle_server.catalog.index.row_ids import first_row_ids
 from riffle_server.catalog.index.snapshot import Snapshot
+from riffle_server.catalog.leaves import leaves_of
 from riffle_server.catalog.weights import Shares, Stated, Weigher
 from riffle_server.formats.schema import WRITTEN_AS_TEXT, TypeConflict, conform, join_schemas
 from riffle_server.order import constants
@@ -25,8 +29,9 @@ from riffle_server.order.keys import Ints, hash_one, key
 from riffle_server.order.runs import NOTHING, Runs
 from riffle_server.order.shares import normalised
 from riffle_server.order.timeline import Weighting
-from riffle_server.order.window import UNSHUFFLED
+from riffle_server.order.window import ROW_BITS, ROW_MASK, UNSHUFFLED
 from riffle_server.recipe.values import Group, Recipe, Source
+from riffle_server.run.paces import windows_at_once
 from riffle_server.stages.columns import ColumnsStage
 from riffle_server.stages.editing.matching import written_name
 from riffle_server.stages.editing.row_set import RowSet
@@ -37,13 +42,23 @@ from riffle_server.stages.samples import SampleContext, SampleStage
 
 
 class ScannedRecipe:
-    """Sources are numbered in the recipe's order, and blocks through all sources. Threads may share it."""
+    """Sources are numbered in the recipe's order, and leaves, subsets and blocks through all sources.
+
+    Without `partition` and `buckets`, each source is one leaf and one subset. Threads may share it.
+    """
 
     def __init__(self, recipe: Recipe, split: str, found: Found, evaluation: bool = False) -> None:
         self.recipe, self.split, self.evaluation = recipe, split, evaluation
         self.sources, self.snapshots = found.sources, found.snapshots
-        self.weigher = Weigher(recipe, found)
-        self.sizes = np.array([snapshot.samples for snapshot in self.snapshots], np.int64)
+        self.bucket_edges = bucket_edges(recipe, found.snapshots)  # the upper one of each
+        if self.bucket_edges:
+            self.recipe = replace(recipe, bucket_edges=self.bucket_edges[:-1])
+            self.snapshots = tuple(snapshot.in_buckets(self.bucket_edges[:-1]) for snapshot in found.snapshots)
+        self.leaves = leaves_of(self.sources, self.snapshots)
+        self.subsets = [subset for leaf in self.leaves for subset in leaf.subsets]
+        self._first_subsets = np.searchsorted([each.source for each in self.subsets], range(len(self.sources) + 1))
+        self.weigher = Weigher(recipe, found, self.leaves)
+        self.sizes = np.array([subset.samples for subset in self.subsets], np.int64)
         self.first_blocks = np.cumsum([0, *(len(snapshot.block_samples) for snapshot in self.snapshots)])
         self.shares = self._each_in_turn() if evaluation else self.weigher.shares()
         self.schedule = [] if evaluation else [(entry.at, self.weigher.shares(entry)) for entry in recipe.schedule]
@@ -57,10 +72,9 @@ class ScannedRecipe:
         loaded = (each.value for by_source in found.loaded.values() for each in by_source.values())
         self._row_sets = {each.file: each.storage for each in loaded if isinstance(each, RowSet)}
         self.notes = [*found.notes, *(note for stage in self.sample_stages for note in stage.notes)]
-        if self.shares.left_out:
-            self.notes.append(
-                f"Left out, because `where` or `splits` leaves no rows: {', '.join(self.shares.left_out)}."
-            )
+        self.notes += self.weigher.notes
+        if empty := [source.name for source in self.sources if source.name in self.shares.left_out]:
+            self.notes.append(f"Left out, because `where` or `splits` leaves no rows: {', '.join(empty)}.")
         self._small_source_rows = lru_cache(16)(lambda source: list(self._rows(source, 0, False)))
 
     @cached_property
@@ -94,6 +108,8 @@ class ScannedRecipe:
         for snapshot, withheld in zip(self.snapshots, self.withheld, strict=True):
             firsts = first_row_ids(snapshot.part_rows, snapshot.reader.blocks)[snapshot.block_numbers]
             found.append(np.where(withheld.count(firsts, firsts + snapshot.block_samples), -1, firsts))
+            if snapshot.members is not None:  # its rows are sorted
+                found[-1][:] = -1
         return np.concatenate(found)
 
     @cached_property
@@ -111,13 +127,43 @@ class ScannedRecipe:
             return UNSHUFFLED
         if shuffle.window == "all":
             return max(blocks, 1)
-        size = shuffle.window or min(constants.WINDOW_BYTES, constants.ALL_WINDOWS_BYTES // len(self.sources))
+        size = shuffle.window or min(constants.WINDOW_BYTES, constants.ALL_WINDOWS_BYTES // self._all_windows)
         least = 1 if shuffle.window else constants.MIN_DEFAULT_WINDOW
         return max(1, min(blocks, max(least, size * blocks // max(snapshot.size, 1))))
 
     def window_bytes(self, source: int, window: int) -> int:
+        """That the windows of all its members hold together."""
         snapshot = self.snapshots[source]
-        return max(window, 1) * snapshot.size // max(len(snapshot.block_samples), 1)
+        blocks = min(math.ceil(max(window, 1) * self.windows_at_once[source]), len(snapshot.block_samples))
+        return blocks * snapshot.size // max(len(snapshot.block_samples), 1)
+
+    @cached_property
+    def windows_at_once(self) -> list[float]:
+        """For each source, the most under any weights that the recipe states."""
+        weights = [each.weighting.weights for each in (self.shares, *(shares for _, shares in self.schedule))]
+        return [
+            max(windows_at_once(snapshot, self.subsets[own], each[own]) for each in weights)
+            for snapshot, own in zip(self.snapshots, map(self.subsets_of, range(len(self.sources))), strict=True)
+        ]
+
+    @cached_property
+    def _all_windows(self) -> int:
+        return sum(map(math.ceil, self.windows_at_once))
+
+    def subsets_of(self, source: int) -> slice:
+        return slice(*self._first_subsets[source : source + 2].tolist())
+
+    def subset_at(self, address: int) -> int:
+        """The subset to which a sample belongs."""
+        source, block = self.locate(address >> ROW_BITS)
+        snapshot, own = self.snapshots[source], self.subsets_of(source)
+        if (members := snapshot.members) is None:
+            return int(own.start)
+        entries = members.in_block(int(snapshot.block_numbers[block]))
+        member = members.entries.members[entries][
+            members.samples[entries].cumsum().searchsorted(address & ROW_MASK, "right")
+        ]
+        return bisect_left(self.subsets, member, own.start, own.stop, key=lambda subset: subset.member or 0)
 
     def is_mapped(self, source: int) -> bool:
         """Whether its blocks are views of its files. Others are copies, which no later write to a file can reach."""
@@ -126,10 +172,9 @@ class ScannedRecipe:
     def sample_bytes(self, source: int) -> int:
         return max(1, self.snapshots[source].size // max(self.snapshots[source].samples, 1))
 
-    def sample_size(self, source: int) -> float:
+    def sample_size(self, leaf: int) -> float:
         """What one sample counts for in shares."""
-        snapshot = self.snapshots[source]
-        return snapshot.real_tokens / max(snapshot.samples, 1) if self.weigher.by == "tokens" else 1.0
+        return self.leaves[leaf].real_tokens / max(self.leaves[leaf].samples, 1) if self.weigher.by == "tokens" else 1.0
 
     def locate(self, block: int) -> tuple[int, int]:
         """A block's source, and its number there."""
@@ -140,6 +185,8 @@ class ScannedRecipe:
         """What permutes a block's documents in one pass; None where they stay in order."""
         if self.evaluation or not self.sources[source].shuffle.enabled:
             return None
+        if self.snapshots[source].members is not None:  # its members share the block, in whichever passes they are
+            pass_number = 0
         return hash_one(hash_one(key(seed, "pack", self.sources[source].key), pass_number), block)
 
     def columns(self, single_source: bool) -> list[pa.Schema]:
@@ -164,7 +211,9 @@ class ScannedRecipe:
         ids, batches = zip(*rows, strict=True)
         holes = withheld.contains(np.concatenate(ids)) if withheld else None
         packer = Packer(pack, snapshot.reader.eos, columns)
-        return packer.pack(batches, snapshot.reader.unfinished(number), packing_key, holes)
+        return packer.pack(
+            batches, snapshot.reader.unfinished(number), packing_key, holes, snapshot.reader.member_rows(number)
+        )
 
     def _rows(self, source: int, block: int, mapped: bool) -> Iterator[tuple[Ints, pa.RecordBatch]]:
         snapshot = self.snapshots[source]
@@ -216,12 +265,12 @@ class ScannedRecipe:
         )
 
     def _each_in_turn(self) -> Shares:
-        sizes = self.sizes.tolist()
+        sizes = [leaf.samples for leaf in self.leaves]
         if not any(sizes):
             raise RecipeError(f'{self.recipe.name}: `where` and `splits` leave no rows in split "{self.split}".')
-        empty = tuple(source.name for source, size in zip(self.sources, sizes, strict=True) if not size)
+        empty = tuple(leaf.name for leaf in self.leaves if not leaf.samples)
         asked = tuple(normalised([Fraction(size) for size in sizes]))
-        return Shares(asked, Weighting(tuple(sizes)), (Stated(0.0, b""),) * len(sizes), empty)
+        return Shares(asked, Weighting(tuple(self.sizes.tolist())), (Stated(0.0, b""),) * len(sizes), empty)
 
 
 def _sample_stages(found: Found) -> Iterator[SampleStage[Any]]:

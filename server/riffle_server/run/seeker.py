@@ -32,7 +32,7 @@ class Seeker:
 
     def __init__(self, scanned: ScannedRecipe) -> None:
         self.scanned_recipe = scanned
-        self._members = tuple(Member.of(scanned, number) for number in range(len(scanned.sources)))
+        self._members = tuple(Member.all_of(scanned))
         self._run_orders: weakref.WeakValueDictionary[object, RunOrder] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
@@ -96,10 +96,11 @@ class Seeker:
         return replace(stream, mark=mark)
 
     def _run_order(self, geometry: Geometry, seed: int, members: tuple[Member, ...]) -> RunOrder:
+        rules = rules_for(self.scanned_recipe, geometry, seed, members)
         facts = (
             members,
-            rules_for(self.scanned_recipe, geometry, seed, members),
-            geometry.global_batch,
+            rules,
+            0 if rules.widths else geometry.world_size * geometry.batch_size,
             geometry.drop_last,
         )
         with self._lock:
@@ -119,7 +120,7 @@ class Seeker:
             mark = replace(mark, phase=run_order.timeline.settled(_next_phase(saved, changes, rules)))
         elif run_order.timeline.stretch(mark.phase).end <= saved.slot:
             raise contradiction()
-        same_steps = (anchor.global_batch, anchor.drop_last) == (geometry.global_batch, geometry.drop_last)
+        same_steps = (anchor.global_batch, anchor.drop_last) == (run_order.steps.global_batch, geometry.drop_last)
         with within_reach():
             mark = run_order.steps.settled(mark)
             if self.scanned_recipe.evaluation:  # it starts again in every loop, whatever has changed
@@ -185,10 +186,12 @@ def _batch_warnings(saved: Saved, run_order: RunOrder) -> Iterator[str]:
     widths = zip(saved.rules.widths or (), run_order.rules.widths or (), run_order.members, strict=False)
     if before and now and before != now:
         yield f"The global batch changes from {before:,} to {now:,} samples at step {step:,}."
-    elif bool(before) != bool(now):
+    elif (was_single := not before and saved.rules.buckets is None) != run_order.has_own_columns:
         yield (
-            f"The checkpoint was made with single_source={not before}, but this stream has single_source={not now}, "
+            f"The checkpoint was made with single_source={was_single}, but this stream has "
+            f"single_source={not was_single}, "
             f"so the sources come in another order from step {step:,}."
         )
     elif any(old != new for old, new, member in widths if member.source is not None):
-        yield f"The global batch changes at step {step:,}, and with it the order of the sources."
+        what = "buckets" if run_order.scanned_recipe.bucket_edges else "sources"
+        yield f"The global batch changes at step {step:,}, and with it the order of the {what}."

@@ -43,8 +43,16 @@ def sequences_in(pack: Pack, tokens: Ints) -> Ints:
     return np.maximum(-(-(tokens - pack.shift) // pack.length), tokens > 0)
 
 
-def lay_out(pack: Pack, lengths: Ints, key: int | None) -> Layout:
-    """`lengths` come from `packed_lengths`. Without a key the documents stay in order."""
+def lay_out(pack: Pack, lengths: Ints, key: int | None, members: Ints | None = None) -> Layout:
+    """`lengths` come from `packed_lengths`. Without a key the documents stay in order.
+
+    `members` counts the documents of each member of a partition, which follow each other and share no sequence.
+    """
+    if members is not None:
+        runs = zip((np.cumsum(members) - members).tolist(), members.tolist(), strict=True)
+        layouts = [(first, lay_out(pack, lengths[first : first + count], key)) for first, count in runs]
+        joined = zip(*(each._replace(documents=first + each.documents) for first, each in layouts), strict=True)
+        return Layout(*map(np.concatenate, joined))
     order = np.arange(len(lengths), dtype=np.int64) if key is None else permutation(key, len(lengths))
     order = order[lengths[order] > 0]
     layout = (_concat if pack.method == "concat" else _best_fit)(pack, lengths[order])

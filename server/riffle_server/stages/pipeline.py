@@ -10,7 +10,9 @@ import pyarrow as pa
 
 from riffle_server.recipe.values import Source
 from riffle_server.stages.base import BlockStage, Context, Filter
+from riffle_server.stages.buckets import LENGTH, BucketsStage
 from riffle_server.stages.pack import PackStage
+from riffle_server.stages.partition import VALUE, PartitionStage
 from riffle_server.stages.registry import STAGES
 from riffle_server.stages.rows import Rows, ShardInfo
 from riffle_server.workers.pool import POOL
@@ -34,6 +36,9 @@ class Pipeline:
         self.tokenized = stages[-1].tokenized if stages else ()
         self.filters = [stage for stage in stages if isinstance(stage, Filter)]
         self.packing = next((stage for stage in stages if isinstance(stage, PackStage)), None)
+        self.partition = next((stage for stage in stages if isinstance(stage, PartitionStage)), None)
+        self.buckets = next((stage for stage in stages if isinstance(stage, BucketsStage)), None)
+        self.member_columns = (VALUE,) * bool(self.partition) + (LENGTH,) * bool(self.buckets)  # not in the schema
         self._plans: dict[tuple[str, ...], tuple[pa.Schema, list[_Work]]] = {}
 
     @classmethod

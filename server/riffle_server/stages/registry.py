@@ -11,6 +11,8 @@ _NAMES = (
     "limit:LimitStage",
     "template:TemplateStage",
     "tokenize:TokenizeStage",
+    "partition:PartitionStage",
+    "buckets:BucketsStage",
     "columns:ColumnsStage",
     "pack:PackStage",
     "editing.ban:BanStage",

@@ -36,7 +36,10 @@ class Blocks:
         ]
 
 
-def join_parts(shards: Sequence[ShardParts], measures: Sequence[Measure], pack: Pack | None) -> Blocks:
+def join_parts(
+    shards: Sequence[ShardParts], measures: Sequence[Measure], pack: Pack | None, members: int = 1
+) -> Blocks:
+    """`members` of a partition may lie in one block."""
     parts = np.concatenate([measure.parts for measure in measures])
     facts = [_facts(shard, measure.parts) for shard, measure in zip(shards, measures, strict=True)]
     sizes, read_sizes, unfinished = (np.concatenate(each) for each in zip(*facts, strict=True))
@@ -46,7 +49,8 @@ def join_parts(shards: Sequence[ShardParts], measures: Sequence[Measure], pack: 
         kept = tokens
         if pack.too_long in ("truncate", "drop"):  # what is left out fills no sequence
             kept = np.maximum(np.minimum(tokens, rows * width(pack)), tokens // constants.MAX_READ_RATIO)
-        edges = _fill(kept, max(constants.PIECE_TOKENS, constants.MIN_BLOCK_SEQUENCES * pack.length))
+        for_members = min(members * constants.MEMBER_SEQUENCES * pack.length, constants.MOST_PARTITION_TOKENS)
+        edges = _fill(kept, max(constants.PIECE_TOKENS, constants.MIN_BLOCK_SEQUENCES * pack.length, for_members))
     else:
         edges = _fit(np.maximum(sizes, read_sizes // constants.MAX_READ_RATIO), constants.BLOCK_BYTES)
     totals = [np.diff(np.append(0, np.cumsum(each))[edges]) for each in (rows, tokens, unfinished, sizes)]

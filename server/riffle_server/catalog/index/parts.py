@@ -129,10 +129,11 @@ class ShardParts:
         """What a measure reads: the tokens first."""
         if self.tokens is None:
             return ()
+        kept = self._pipeline.member_columns if self._pipeline.tokenized else ()  # in the cache, beside the tokens
         if self._pipeline.packing:
-            return (self.tokens, *self._pipeline.packing.number_lists)
+            return (self.tokens, *self._pipeline.packing.number_lists, *kept)
         others = self._pipeline.schema.names if self._pipeline.tokenized else []
-        return (self.tokens, *(name for name in others if name != self.tokens))
+        return (self.tokens, *(name for name in others if name != self.tokens), *kept)
 
     def _read_piece(
         self, piece: int, columns: tuple[str, ...], mapped: bool = False

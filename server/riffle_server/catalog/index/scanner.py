@@ -11,6 +11,7 @@ import numpy as np
 from riffle import DataError
 from riffle_server.catalog.index.blocks import join_parts
 from riffle_server.catalog.index.disagreements import side_by_side_advice
+from riffle_server.catalog.index.member_counts import CountTask, join_counts, most_values
 from riffle_server.catalog.index.parts import Measure, ShardParts
 from riffle_server.catalog.index.pieces import PieceReader, stored_schema
 from riffle_server.catalog.index.sequences import count_sequences
@@ -20,7 +21,7 @@ from riffle_server.catalog.index.survey import ShardSurvey
 from riffle_server.catalog.listing.listing import ListedShard
 from riffle_server.catalog.runners.tasks import Progress, Runner, ThreadRunner
 from riffle_server.formats.base import TokenFormat
-from riffle_server.recipe.values import Recipe, Source
+from riffle_server.recipe.values import Pack, Recipe, Source
 from riffle_server.stages.base import Context, Loaded
 from riffle_server.stages.pack import PackStage, token_column
 from riffle_server.stages.pipeline import Pipeline
@@ -62,7 +63,7 @@ class Scanner:
             return Context(earlier.schema, earlier.tokenized, infos, selection.loaded, selection.dealt, survey)
 
         pipeline = Pipeline.build(source, stored, context_after)
-        for name in pipeline.inputs(tuple(pipeline.schema.names)).names:
+        for name in pipeline.inputs((*pipeline.schema.names, *pipeline.member_columns)).names:
             if name in conflicts:
                 advice = side_by_side_advice(scanned)
                 raise DataError(f"{conflicts[name]} {advice}") if advice else conflicts[name]
@@ -73,10 +74,15 @@ class Scanner:
             _check_has_column(shards, tokens)
         measures = self._measure(shards, progress)
 
-        reader = BlockReader(pieces, shards, join_parts(shards, measures, pack), self.cache)
-        samples, real_tokens = reader.blocks.rows, reader.blocks.tokens
+        reader = self._block_reader(shards, measures, pack, progress)
+        samples, real_tokens, too_long = reader.blocks.rows, reader.blocks.tokens, None
         if pack:
-            samples, real_tokens, _ = count_sequences(reader, pack, self._threads, progress)
+            samples, real_tokens, too_long = count_sequences(reader, pack, self._threads, progress)
+            if (members := reader.members) is not None:
+                reader = replace(
+                    reader, members=replace(members, samples=samples, real_tokens=members.total(real_tokens))
+                )
+                samples = np.bincount(members.entries.blocks, samples, len(reader.blocks)).astype(np.int64)
         numbers = np.flatnonzero(samples)
         bounds = min(each.low for each in measures), max(each.high for each in measures)
         unequal = {name: reader.path(at) for at, each in reversed([*enumerate(measures)]) for name in each.unequal}
@@ -87,7 +93,7 @@ class Scanner:
         causes = (shard.damage or measure.damage for shard, measure in zip(scanned, measures, strict=True))
         damage = tuple(filter(None, causes))
         real = int(real_tokens.sum())
-        return Snapshot(reader, samples[numbers], numbers, real, bounds, companions, stored_bytes, damage)
+        return Snapshot(reader, samples[numbers], numbers, real, bounds, companions, stored_bytes, damage, too_long)
 
     def check_expected(self, snapshot: Snapshot, progress: Progress) -> None:
         """`expect` is about the files: it counts before any stage drops rows."""
@@ -104,6 +110,17 @@ class Scanner:
                     f'{source.place}: source "{source.name}" has {found[unit]:,} {unit} in {len(shards):,} shards, but '
                     f"`expect` says {expected:,}. Check for missing or extra files, or correct `expect`."
                 )
+
+    def _block_reader(
+        self, shards: Sequence[ShardParts], measures: Sequence[Measure], pack: Pack | None, progress: Progress
+    ) -> BlockReader:
+        pieces = shards[0].reader
+        if not pieces.pipeline.member_columns:
+            return BlockReader(pieces, shards, join_parts(shards, measures, pack), self.cache)
+        tasks = [CountTask(shard, measure.parts) for shard, measure in zip(shards, measures, strict=True)]
+        counts = self._runner.run(tasks, self.cache, f"dividing {pieces.source.name}", progress)
+        blocks = join_parts(shards, measures, pack, most_values(counts))
+        return BlockReader(pieces, shards, blocks, self.cache, join_counts(counts, blocks, pieces.pipeline.partition))
 
     def _measure(self, shards: Sequence[ShardParts], progress: Progress) -> list[Measure]:
         pieces = shards[0].reader

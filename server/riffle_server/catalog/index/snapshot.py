@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from riffle import DataError
+from riffle._wire.columns import as_array, numbers_of
 from riffle_server.catalog.index import records
 from riffle_server.catalog.index.blocks import Blocks
 from riffle_server.catalog.index.disagreements import disagreements
+from riffle_server.catalog.index.members import Members, taken
 from riffle_server.catalog.index.parts import Part, ShardParts
 from riffle_server.catalog.index.pieces import PieceReader
 from riffle_server.catalog.index.row_ids import PartRows, part_rows
 from riffle_server.formats.base import TokenFormat
 from riffle_server.order.keys import Ints
 from riffle_server.recipe.values import Pack
+from riffle_server.stages.buckets import LENGTH
 from riffle_server.stages.pack_layout import packed_lengths
+from riffle_server.stages.partition import VALUE
 from riffle_server.stages.rows import row_ids
 from riffle_server.storage.access import remote_protocol
 from riffle_server.storage.cache.cache import Cache
@@ -46,12 +51,13 @@ class Documents(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockReader:
-    """Threads may share it."""
+    """Threads may share it. It gives a block's rows in the order of the files or, with `members`, sorted by member."""
 
     pieces: PieceReader
     shards: Sequence[ShardParts]
     blocks: Blocks
     cache: Cache
+    members: Members | None = None
 
     @property
     def pack(self) -> Pack | None:
@@ -67,6 +73,34 @@ class BlockReader:
 
     def rows(self, block: int, columns: tuple[str, ...], mapped: bool = False) -> Iterator[tuple[Ints, list[pa.Array]]]:
         """The IDs of some rows at a time, and their columns."""
+        if self.members is None:
+            return self._stored_rows(block, columns, mapped)
+        batches, order = self._to_sort(block, columns)
+        return ((numbers_of(batch.column(0)), batch.columns[1:]) for batch in taken(batches, order))
+
+    def member_rows(self, block: int) -> Ints | None:
+        """How many rows the block has of each member that has any."""
+        return None if self.members is None else self.members.entries.rows[self.members.in_block(block)]
+
+    def _to_sort(self, block: int, columns: tuple[str, ...]) -> tuple[list[pa.RecordBatch], Ints]:
+        """The rows as they are stored, each with its ID first, and the order that sorts them."""
+        members, pipeline = self.members, self.pieces.pipeline
+        assert members is not None
+        batches, found = [], []
+        for ids, arrays in self._stored_rows(block, (*columns, *pipeline.member_columns)):
+            batches.append(pa.RecordBatch.from_arrays([as_array(ids), *arrays[: len(columns)]], ["", *columns]))
+            made = dict(zip(pipeline.member_columns, arrays[len(columns) :], strict=True))
+            found.append(members.of_rows(pipeline.partition, made.get(VALUE), made.get(LENGTH)))
+        of_rows, (_, numbers, rows) = np.concatenate(found), members.entries
+        order, entries = np.argsort(of_rows, kind="stable"), members.in_block(block)
+        if not np.array_equal(of_rows[order], np.repeat(numbers[entries], rows[entries])):
+            path = self.path(self.blocks.parts_of(block)[0][0])
+            raise DataError(f"{path} no longer has the values or lengths that its scan found. Restore the file.")
+        return batches, order
+
+    def _stored_rows(
+        self, block: int, columns: tuple[str, ...], mapped: bool = False
+    ) -> Iterator[tuple[Ints, list[pa.Array]]]:
         for shard, part in self.blocks.parts_of(block):
             for numbers, arrays in self.shards[shard].read(self.cache, part, columns, mapped):
                 yield row_ids(shard, numbers), arrays
@@ -78,11 +112,12 @@ class BlockReader:
         parts = self.blocks.parts_of(block)
         flags = [self.shards[shard].shard.scan.piece(part.piece).unfinished for shard, part in parts]
         places: Ints = (np.cumsum([part.rows for _, part in parts]) - 1)[np.array(flags, bool)]
-        return places
+        return places if self.members is None else np.argsort(self._to_sort(block, ())[1])[places]
 
     def documents(self, block: int) -> Documents:
         found = [self._documents(shard, part) for shard, part in self.blocks.parts_of(block)]
-        return Documents(*(np.concatenate(each) for each in zip(*found, strict=True)))
+        order = slice(None) if self.members is None else self._to_sort(block, ())[1]
+        return Documents(*(np.concatenate(each)[order] for each in zip(*found, strict=True)))
 
     def check(self, block: int) -> None:
         """Raises unless the block's shards are still what was scanned."""
@@ -117,6 +152,26 @@ class Snapshot:
     tokenized_bytes: int
     damage: tuple[str, ...]  # why each shard that `on_error: skip` leaves out is left out
     too_long: int | None = None  # documents that no sequence holds; None where their lengths were not read
+    _scanned: Snapshot | None = None  # before `in_buckets`. The catalog knows it only while something holds it
+    _bucketed: dict[tuple[float, ...], Snapshot] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    @property
+    def members(self) -> Members | None:
+        return self.reader.members
+
+    def runs_of(self, member: int) -> tuple[Ints, Ints, Ints]:
+        """The blocks that hold any of a member's samples, how many each holds, and the place of the first there."""
+        assert self.members is not None
+        blocks, samples, places = self.members.runs(member)
+        return self.block_numbers.searchsorted(blocks), samples, places
+
+    def in_buckets(self, edges: tuple[float, ...]) -> Snapshot:
+        """The scan counts many narrow buckets. This joins them into those that meet at `edges`."""
+        assert self.members is not None
+        if edges not in self._bucketed:
+            reader = replace(self.reader, members=self.members.in_buckets(edges))
+            self._bucketed.setdefault(edges, replace(self, reader=reader, _scanned=self))
+        return self._bucketed[edges]
 
     @cached_property
     def samples(self) -> int:
@@ -164,7 +219,9 @@ class Snapshot:
         """Whether blocks can be views of the files. Filtering, making and widening columns all copy."""
         pipeline = self.reader.pieces.pipeline
         in_runs = all(stage.keeps_runs for stage in pipeline.filters)
-        if not (self.is_local and in_runs and all(map(pipeline.stored_name, self.schema.names))):
+        if self.members is not None or not (
+            self.is_local and in_runs and all(map(pipeline.stored_name, self.schema.names))
+        ):
             return False
         shards = [each for each in self.reader.shards if not each.is_left_out]
         types = {field.name: field.type for field in pipeline.inputs(tuple(self.schema.names))}
@@ -179,7 +236,7 @@ class Snapshot:
     @cached_property
     def notes(self) -> tuple[str, ...]:
         pieces, shards = self.reader.pieces, [each.shard for each in self.reader.shards]
-        used = set(pieces.pipeline.inputs(tuple(self.schema.names)).names)
+        used = set(pieces.pipeline.inputs((*self.schema.names, *pieces.pipeline.member_columns)).names)
         damaged = (f"Left out a damaged shard: {cause}" for cause in self.damage)
         of_stages = (note for stage in pieces.pipeline.stages for note in stage.notes)
         return *damaged, *disagreements(pieces.source, shards, used), *of_stages

@@ -108,7 +108,7 @@ def _add_consumers(job: pb.JobStatus, entries: list[_Entry]) -> None:
 
 def _place(consumer: Consumer) -> pb.Place:
     mark = consumer.mark()
-    drawn = _by_source(consumer, consumer.run_order.drawn(mark).tolist())
+    drawn = consumer.run_order.by_leaf(consumer.run_order.drawn(mark))
     return pb.Place(step=mark.step, position=mark.position, epoch=mark.epoch, drawn=drawn)
 
 
@@ -117,18 +117,12 @@ def _sources(consumer: Consumer) -> list[pb.SourceStatus]:
     scanned = run_order.scanned_recipe
 
     def shares(counts: Sequence[int]) -> list[float]:
-        amounts = [count * scanned.sample_size(source) for source, count in enumerate(_by_source(consumer, counts))]
+        amounts = [count * scanned.sample_size(leaf) for leaf, count in enumerate(run_order.by_leaf(counts))]
         total = sum(amounts) or 1
         return [amount / total for amount in amounts]
 
     asked, delivered = shares(mark.phase.weighting.weights), shares((run_order.drawn(mark) - mark.phase.drawn).tolist())
     return [
-        pb.SourceStatus(name=sendable(source.name), samples=snapshot.samples, share_asked=a, share_delivered=d)
-        for source, snapshot, a, d in zip(scanned.sources, scanned.snapshots, asked, delivered, strict=True)
+        pb.SourceStatus(name=sendable(leaf.name), samples=leaf.samples, share_asked=a, share_delivered=d)
+        for leaf, a, d in zip(scanned.leaves, asked, delivered, strict=True)
     ]
-
-
-def _by_source(consumer: Consumer, by_member: Sequence[int]) -> list[int]:
-    """In the recipe's order, without the sources that it no longer has."""
-    values = dict(zip(consumer.run_order.source_numbers.tolist(), by_member, strict=True))
-    return [values[source] for source in range(len(consumer.run_order.scanned_recipe.sources))]

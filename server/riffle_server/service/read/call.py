@@ -255,14 +255,15 @@ def _describe(stream: StreamState) -> pb.Opened:
         warnings=[sendable(text) for text in (*scanned_recipe.notes, *stream.warnings)],
         seed_key=key(run_order.rules.seed, "sample"),
     )
-    for number, (source, snapshot) in enumerate(zip(scanned_recipe.sources, scanned_recipe.snapshots, strict=True)):
+    for number, leaf in enumerate(scanned_recipe.leaves):
         opened.sources.add(
-            name=sendable(source.name),
-            key=source.key,
-            shards=snapshot.shard_count,
-            rows=snapshot.rows,
-            samples=snapshot.samples,
-            tokens=snapshot.tokens,
+            name=sendable(leaf.name),
+            key=leaf.subsets[0].key,
+            more_keys=[subset.key for subset in leaf.subsets[1:]],
+            shards=scanned_recipe.snapshots[leaf.source].shard_count,
+            rows=leaf.rows,
+            samples=leaf.samples,
+            tokens=leaf.tokens,
             sample_size=scanned_recipe.sample_size(number),
         )
     return opened
