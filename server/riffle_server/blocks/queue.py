@@ -19,7 +19,8 @@ from riffle_server.blocks.block_set import BlockSet
 from riffle_server.machine import CORES
 
 _LOCAL_THREADS = min(max(2, CORES), 32)  # for one recipe
-_TOKEN_THREADS = max(1, min(CORES // 2, 4))  # nothing to decode: more would only fight over the GIL
+_FEW_THREADS = max(1, min(CORES // 2, 4))  # where there is little to decode, more would only fight over the GIL
+_TINY_SHARD_BYTES = 32 << 10
 _REMOTE_THREADS = 32  # they mostly wait
 _MOST_THREADS = 128
 _REST_SECONDS = 5  # for which nothing is prefetched from storage that has failed
@@ -78,8 +79,8 @@ class LoadQueue:
         snapshots = block_set.scanned_recipe.snapshots
         local = snapshots[block_set.locate(key)[0]].is_local
         if (block_set, local) not in self._lanes:
-            only_tokens = all(snapshot.is_token_files for snapshot in snapshots)
-            threads = _REMOTE_THREADS if not local else _TOKEN_THREADS if only_tokens else _LOCAL_THREADS
+            light = all(each.is_token_files or each.size < each.shard_count * _TINY_SHARD_BYTES for each in snapshots)
+            threads = _REMOTE_THREADS if not local else _FEW_THREADS if light else _LOCAL_THREADS
             self._lanes[block_set, local] = _Lane(block_set, threads)
         return self._lanes[block_set, local]
 

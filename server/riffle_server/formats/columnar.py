@@ -74,6 +74,8 @@ def _stable_field(file: File, field: pa.Field, depth: int) -> pa.Field:
 
 def typed_as(schema: pa.Schema, batch: pa.RecordBatch) -> pa.RecordBatch:
     """The batch, with its columns typed as `stable_schema` typed them. Nothing is copied."""
+    if batch.schema.equals(schema):
+        return pa.RecordBatch.from_arrays(batch.columns, schema=schema)
     fields = [schema.field(name) for name in batch.schema.names]
     arrays = [
         array if array.type == field.type else array.cast(field.type)

@@ -32,8 +32,10 @@ from riffle_server.formats.tables.parquet_footer import KIND, Footer, footer_of
 from riffle_server.storage.files import File
 
 _MAX_GAP_BYTES = 1 << 20  # unwanted bytes that are cheaper to read than to skip with another request
+_SMALL_FILE_BYTES = 256 << 10
 _STREAM_BUFFER_BYTES = 16 << 20  # shared by the columns of a streamed piece
 _MIN_STREAM_BUFFER_BYTES = 64 << 10
+_TEXT_TYPES = {each.id for each in (pa.string(), pa.large_string(), pa.string_view())}
 _WRAPPED = (
     "Column `{}` has times outside the years 1677 to 2262. This run keeps the wrong years that release 1.0 gave them. "
     "A new run reads them rightly."
@@ -63,11 +65,9 @@ class Parquet(Format):
                 "2262. No Arrow type holds both. Write it in microseconds, or leave it out with `columns`."
             )
         with reporting_damage(file, KIND):
-            footer = footer_of(file)
-            groups = [group for group in range(piece.start, piece.stop) if footer.rows[group]]
-            leaves = sorted({leaf for column in columns for leaf in footer.leaves[column]})
-            huge = footer.sizes[piece.start : piece.stop, leaves].sum() > HUGE_PIECE_BYTES
-            for batch in (_stream if huge else _read_whole)(file, footer, groups, leaves, unit):
+            is_one_group = len(scan.pieces) == 1 == piece.stop - piece.start
+            is_small = is_one_group and file.size <= _SMALL_FILE_BYTES and piece.size <= HUGE_PIECE_BYTES
+            for batch in (_read_small_file if is_small else _read_piece)(file, piece, columns, unit):
                 rows += batch.num_rows
                 _check_text(file, batch)
                 yield typed_as(scan.schema, batch)
@@ -95,6 +95,21 @@ def _in_microseconds(file: File, footer: Footer) -> pa.Schema:
     return pa.schema(marked.get(field.name, field) for field in footer.schema)
 
 
+def _read_small_file(file: File, piece: Piece, columns: Sequence[str], unit: str) -> list[pa.RecordBatch]:
+    """One request, and no use for the places of its columns, which would take longer to find than its rows to read."""
+    reader, wanted = _open(pa.BufferReader(file.read(0, file.size)), None, 0, unit), set(columns)
+    leaves = [leaf for leaf, path in enumerate(reader.column_paths) if path[0] in wanted]
+    return list(reader.read_row_groups([piece.start], column_indices=leaves, use_threads=False).to_batches())
+
+
+def _read_piece(file: File, piece: Piece, columns: Sequence[str], unit: str) -> Iterator[pa.RecordBatch]:
+    footer = footer_of(file)
+    groups = [group for group in range(piece.start, piece.stop) if footer.rows[group]]
+    leaves = sorted({leaf for column in columns for leaf in footer.leaves[column]})
+    huge = footer.sizes[piece.start : piece.stop, leaves].sum() > HUGE_PIECE_BYTES
+    return (_stream if huge else _read_whole)(file, footer, groups, leaves, unit)
+
+
 def _read_whole(
     file: File, footer: Footer, groups: list[int], leaves: list[int], unit: str
 ) -> Iterator[pa.RecordBatch]:
@@ -109,10 +124,10 @@ def _read_whole(
 
 def _check_text(file: File, batch: pa.RecordBatch) -> None:
     """Arrow does not check that a column which is marked as text is UTF-8."""
-    for field, column in zip(batch.schema, batch.columns, strict=True):
+    for number, field in enumerate(batch.schema):
         if _has_text(field.type):
             try:
-                column.validate(full=True)
+                batch.column(number).validate(full=True)
             except pa.ArrowInvalid as error:
                 raise DataError(
                     f"column {field.name!r} of {file.path} is marked as text, but is not valid ({error}). "
@@ -122,7 +137,7 @@ def _check_text(file: File, batch: pa.RecordBatch) -> None:
 
 def _has_text(kind: pa.DataType) -> bool:
     values = (each.value_type if pa.types.is_dictionary(each) else each for each in nested_types(kind))
-    return any(each in (pa.string(), pa.large_string(), pa.string_view()) for each in values)
+    return any(each.id in _TEXT_TYPES for each in values)
 
 
 def _stream(file: File, footer: Footer, groups: list[int], leaves: list[int], unit: str) -> Iterator[pa.RecordBatch]:
@@ -144,20 +159,24 @@ def _join_ranges(starts: list[int], stops: list[int]) -> list[tuple[int, int]]:
     return joined
 
 
+def _open(source: pa.NativeFile, metadata: pq.FileMetaData | None, buffer_size: int, unit: str) -> pq.ParquetReader:
+    reader = pq.ParquetReader()
+    reader.open(
+        source,
+        metadata=metadata,
+        buffer_size=buffer_size,
+        pre_buffer=False,
+        coerce_int96_timestamp_unit=unit,
+        page_checksum_verification=True,
+        arrow_extensions_enabled=True,
+    )
+    return reader
+
+
 @contextmanager
 def _reader(source: _Source, footer: Footer, buffer_size: int, int96_unit: str) -> Iterator[pq.ParquetReader]:
-    reader = pq.ParquetReader()
     try:
-        reader.open(
-            pa.PythonFile(source, mode="r"),
-            metadata=footer.metadata,
-            buffer_size=buffer_size,
-            pre_buffer=False,
-            coerce_int96_timestamp_unit=int96_unit,
-            page_checksum_verification=True,
-            arrow_extensions_enabled=True,
-        )
-        yield reader
+        yield _open(pa.PythonFile(source, mode="r"), footer.metadata, buffer_size, int96_unit)
     except (pa.ArrowException, OSError):
         if source.fault:  # Arrow rewords some errors on their way through it, and a storage fault is not damage
             raise source.fault from None
