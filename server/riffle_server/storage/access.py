@@ -25,6 +25,7 @@ class Backend(Protocol):
     def is_folder(self, path: str) -> bool: ...
     def walk(self, folder: str, depth: int | None, skip: Callable[[str], bool]) -> Iterable[FileInfo]: ...
     def file(self, info: FileInfo) -> File: ...
+    def read_whole(self, path: str, most: int) -> memoryview | None: ...
 
 
 def remote_protocol(path: str) -> str | None:
@@ -71,6 +72,10 @@ class Storage:
         if isinstance(info, FileListInfo):
             return FileList(info, self.file)
         return self._backend(info.path).file(info)
+
+    def read_whole(self, path: str, most: int) -> memoryview | None:
+        """A file that was not listed, or None if it is missing. One of over `most` bytes is a DataError, unread."""
+        return self._backend(path).read_whole(path, most)
 
     def _backend(self, path: str) -> Backend:
         protocol = remote_protocol(path)

@@ -98,6 +98,18 @@ class File(ABC):
         return FileChanged(f"{self.path} {what} since it was listed. Restore it, or start a new stream.")
 
 
+def check_size(path: str, size: int, most: int) -> None:
+    if size > most:
+        raise DataError(
+            f"{redact_path(path)} has {size:,} bytes, over the limit of {most:,} for one sample. Divide it."
+        )
+
+
+def whole(file: File, most: int) -> memoryview:
+    check_size(file.path, file.size, most)
+    return memoryview(file.read(0, file.size)).cast("B")
+
+
 class RemoteFile(File):
     """`read` gives a range, or None if this version is gone. `stat` looks at the path again, if it can change."""
 

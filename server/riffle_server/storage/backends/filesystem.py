@@ -18,7 +18,7 @@ import fsspec
 
 from riffle import DataError, RecipeError, Unavailable
 from riffle_server.storage.backends.retry import RESTORE, Fault, Kind, answered, kind_of_status, only_range, retrying
-from riffle_server.storage.files import File, FileInfo, RemoteFile
+from riffle_server.storage.files import File, FileInfo, RemoteFile, whole
 from riffle_server.storage.secrets import redact, redact_path
 
 T = TypeVar("T")
@@ -61,6 +61,9 @@ class Filesystem:
 
     def file(self, info: FileInfo) -> File:
         return RemoteFile(info, self._read, self.stat)
+
+    def read_whole(self, path: str, most: int) -> memoryview | None:
+        return whole(self.file(info), most) if (info := self.stat(path, listing=False)) else None
 
     def _read(self, file: File, start: int, stop: int) -> bytes | None:
         def attempt() -> bytes | None:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from riffle import AccessDenied, DataError, RiffleError, Unavailable
 from riffle_server.storage.counters import COUNTERS
-from riffle_server.storage.files import File, FileInfo
+from riffle_server.storage.files import File, FileInfo, whole
 from riffle_server.storage.pool import Pool
 
 _DESCRIPTORS = Pool(capacity=128)
@@ -59,6 +59,9 @@ class Disk:
 
     def file(self, info: FileInfo) -> File:
         return self._file(info)
+
+    def read_whole(self, path: str, most: int) -> memoryview | None:
+        return whole(LocalFile(info), most) if (info := self.stat(path)) else None
 
 
 class LocalFile(File):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -11,7 +12,8 @@ from typing import Any
 from riffle import AccessDenied
 from riffle_server.storage.backends.retry import Fault, Kind, only_range, retrying
 from riffle_server.storage.backends.s3_session import Replaced, S3Session
-from riffle_server.storage.files import File, FileInfo, MaybeMissing, RemoteFile
+from riffle_server.storage.counters import COUNTERS
+from riffle_server.storage.files import File, FileInfo, MaybeMissing, RemoteFile, check_size
 
 _BUCKET_AND_KEY = re.compile(r"\w+://(arn:[^/]*:accesspoint/[^/]+|[^/]*)/?(.*)", re.S)
 _FOLDER_MARKERS = ("/", "_$folder$")
@@ -60,6 +62,19 @@ class S3:
 
     def file(self, info: FileInfo) -> File:
         return RemoteFile(info, self._read, self.stat)
+
+    def read_whole(self, path: str, most: int) -> memoryview | None:
+        """In one request."""
+
+        def check(headers: Mapping[str, str]) -> None:
+            check_size(path, int(headers.get("content-length", 0)), most)
+
+        began, address = time.perf_counter(), _address(path)
+        data = address["Key"] and retrying(partial(self._session.get, check, **address), "read", path, counted=True)
+        if not isinstance(data, bytes):
+            return None
+        COUNTERS.add(bytes_read=len(data), requests=1, read_seconds=time.perf_counter() - began)
+        return memoryview(data)
 
     def _read(self, file: File, start: int, stop: int) -> bytes | None:
         def attempt() -> bytes | None:

@@ -21,7 +21,7 @@ from botocore.utils import parse_timestamp
 from fsspec.asyn import sync
 from s3fs import S3FileSystem
 
-from riffle import RecipeError
+from riffle import RecipeError, RiffleError
 from riffle_server.storage.backends.retry import RESTORE, Fault, Kind, answered, kind_of_status
 from riffle_server.storage.files import T
 from riffle_server.storage.secrets import redact, remember
@@ -113,7 +113,7 @@ class S3Session:
     def _attempt(self, request: Callable[[], T]) -> T | None:
         try:
             answer = request()
-        except (Fault, Replaced, RecipeError):
+        except (Fault, Replaced, RiffleError):
             raise
         except Exception as error:
             refusal = error.__cause__  # s3fs turns the store's refusals into OSErrors, which tell less
