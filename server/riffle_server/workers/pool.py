@@ -125,11 +125,22 @@ class WorkerPool:
         """The bytes that the workers held when their last calls ended."""
         return sum(worker.memory for worker in list(self._workers))
 
-    def run(self, function: Callable[..., T], args: Sequence[Any], *, shard: str, timeout: float | None = None) -> T:
-        """`function(*args)`. A crash, or `timeout` seconds without progress, is a DataError that names `shard`."""
+    def run(
+        self,
+        function: Callable[..., T],
+        args: Sequence[Any],
+        *,
+        shard: str,
+        timeout: float | None = None,
+        is_one_of_many: bool = False,
+    ) -> T:
+        """`function(*args)`. A crash, or `timeout` seconds without progress, is a DataError that names `shard`.
+
+        One of many short calls starts a worker at once if all are busy. None would wait long enough to do so otherwise.
+        """
         if self.is_in_worker:
             return function(*args)
-        results: list[T] = list(self._call(Message("call", (function, args, False)), shard, timeout))
+        results: list[T] = list(self._call(Message("call", (function, args, False)), shard, timeout, is_one_of_many))
         return results[0]
 
     def stream(
@@ -154,11 +165,11 @@ class WorkerPool:
         for worker in old:
             self._end(worker)
 
-    def _call(self, call: Message, shard: str, timeout: float | None) -> Generator[Any]:
+    def _call(self, call: Message, shard: str, timeout: float | None, is_one_of_many: bool = False) -> Generator[Any]:
         """The items, and then the result."""
         seconds, given, endings = timeout or _patience(), 0, list[int]()
         while len(endings) < 2:
-            worker = self._take(any(not file.is_local for file in call.files.values()))
+            worker = self._take(any(not file.is_local for file in call.files.values()), is_one_of_many)
             try:
                 for number, (kind, value) in enumerate(worker.answers(call, seconds)):
                     if kind != "item":
@@ -186,10 +197,11 @@ class WorkerPool:
             return
         raise _died(shard, endings)
 
-    def _take(self, reads_remote: bool) -> _Worker:
+    def _take(self, reads_remote: bool, is_one_of_many: bool) -> _Worker:
         with self._changed:
             while True:
-                if self._changed.wait_for(lambda: self._idle, _START_SECONDS if self._workers else 0):
+                starts_at_once = not self._workers or (is_one_of_many and self._has_room(reads_remote))
+                if self._changed.wait_for(lambda: self._idle, 0 if starts_at_once else _START_SECONDS):
                     worker = self._idle.pop()
                     if worker.process.poll() is None:
                         break

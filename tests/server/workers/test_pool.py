@@ -35,6 +35,11 @@ def read_whole(file):
     return file.open().read()
 
 
+def nap():
+    time.sleep(0.02)
+    return os.getpid()
+
+
 def read_for_ever(file):
     while True:
         file.read(0, 1)
@@ -70,6 +75,15 @@ def test_a_worker_starts_when_first_needed_and_is_used_again():
     assert pool.memory > 10 << 20
     pool.end_idle(0)
     assert (pool.memory, psutil.pid_exists(worker)) == (0, False)
+
+
+def test_many_short_calls_spread_over_workers():
+    pool = WorkerPool()
+    pool.run(os.getpid, (), shard="a")
+    with ThreadPoolExecutor(2) as threads:
+        calls = threads.map(lambda _: pool.run(nap, (), shard="a", is_one_of_many=True), range(10))
+        assert len(set(calls)) == 2
+    pool.end_idle(0)
 
 
 def test_results_and_log_records_reach_the_server(pool, caplog):
