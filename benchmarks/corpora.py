@@ -21,6 +21,8 @@ HUGE_HDF5_ROWS = (5,) * 12 + (4,) * 8  # in each file; 92 rows of float32 are 6.
 HUGE_PARQUET_ROWS = 50
 FEW_SHARDS, MANY_SHARDS = 2_000, 20_000
 EQUAL_BLOCKS, EQUAL_BLOCK_ROWS = 512, 1000
+CLASSES, CLASS_SHARDS, CLASS_SHARD_ROWS = 100, 32, 32_000
+UTTERANCES = 100_000
 
 
 def _sorted_by_label(folder: Path, work: Path) -> None:
@@ -119,6 +121,22 @@ def _equal_blocks(folder: Path, work: Path) -> None:
         pq.write_table(pa.table({"id": ids, "x": values}), folder / f"{shard}.parquet", EQUAL_BLOCK_ROWS, **plain)
 
 
+def _skewed_classes(folder: Path, work: Path) -> None:
+    """1,000 MiB of random bytes. Class n has a share of 1 / (n + 1), so the rarest has two rows in a row group."""
+    random, chance = np.random.default_rng([SEED, 8]), 1 / np.arange(1, CLASSES + 1)
+    for shard, ids in enumerate(np.split(np.arange(CLASS_SHARDS * CLASS_SHARD_ROWS), CLASS_SHARDS)):
+        values = pa.Array.from_buffers(pa.binary(1024), len(ids), [None, pa.py_buffer(random.bytes(1024 * len(ids)))])
+        table = pa.table({"id": ids, "label": random.choice(CLASSES, len(ids), p=chance / chance.sum()), "x": values})
+        pq.write_table(table, folder / f"{shard:02d}.parquet", 1000, compression="none", use_dictionary=["label"])
+
+
+def _utterances(folder: Path, work: Path) -> None:
+    """Durations in seconds: log-normal about a median of 6, and cut to between 0.5 and 30, as for speech."""
+    durations = np.random.default_rng([SEED, 9]).lognormal(np.log(6), 0.6, 2 * UTTERANCES).round(2)
+    durations = durations[(durations >= 0.5) & (durations <= 30)][:UTTERANCES]
+    pq.write_table(pa.table({"id": np.arange(UTTERANCES), "duration": durations}), folder / "utterances.parquet")
+
+
 CORPORA: dict[str, Callable[[Path, Path], None]] = {
     "sorted-by-label": _sorted_by_label,
     "text-five-times": partial(_linked_text, times=5),
@@ -126,6 +144,8 @@ CORPORA: dict[str, Callable[[Path, Path], None]] = {
     "text-in-small-shards": _text_in_small_shards,
     "trillion-tokens": _trillion_tokens,
     "equal-blocks": _equal_blocks,
+    "skewed-classes": _skewed_classes,
+    "utterances": _utterances,
     "huge-hdf5": _huge_hdf5,
     "huge-parquet": _huge_parquet,
     "small-hdf5": partial(_small_shards, suffix=".h5"),
