@@ -32,6 +32,7 @@ from riffle_server.formats.tables.parquet_footer import KIND, Footer, footer_of
 from riffle_server.storage.files import File
 
 _MAX_GAP_BYTES = 1 << 20  # unwanted bytes that are cheaper to read than to skip with another request
+_MAX_LOCAL_GAP_BYTES = 128 << 10
 _SMALL_FILE_BYTES = 256 << 10
 _STREAM_BUFFER_BYTES = 16 << 20  # shared by the columns of a streamed piece
 _MIN_STREAM_BUFFER_BYTES = 64 << 10
@@ -116,7 +117,8 @@ def _read_whole(
     starts, stops = (edges[groups][:, leaves].ravel().tolist() for edges in (footer.starts, footer.stops))
     # Each row group has a dictionary of its own, and together they may not fit the type of the indices.
     apart = len(groups) > 1 and any(map(pa.types.is_dictionary, nested_types(pa.struct(footer.schema))))
-    with _reader(_Source(file, _join_ranges(starts, stops)), footer, 0, unit) as reader:
+    gap = _MAX_LOCAL_GAP_BYTES if file.is_local else _MAX_GAP_BYTES
+    with _reader(_Source(file, _join_ranges(starts, stops, gap)), footer, 0, unit) as reader:
         for run in [[group] for group in groups] if apart else [groups]:
             table = reader.read_row_groups(run, column_indices=leaves, use_threads=False)
             yield from table.combine_chunks().to_batches()
@@ -149,10 +151,10 @@ def _stream(file: File, footer: Footer, groups: list[int], leaves: list[int], un
             yield from reader.iter_batches(batch_rows, [group], column_indices=leaves, use_threads=False)
 
 
-def _join_ranges(starts: list[int], stops: list[int]) -> list[tuple[int, int]]:
+def _join_ranges(starts: list[int], stops: list[int], gap: int) -> list[tuple[int, int]]:
     joined: list[tuple[int, int]] = []
     for start, stop in sorted(zip(starts, stops, strict=True)):
-        if joined and start - joined[-1][1] <= _MAX_GAP_BYTES:
+        if joined and start - joined[-1][1] <= gap:
             joined[-1] = (joined[-1][0], max(stop, joined[-1][1]))
         else:
             joined.append((start, stop))
