@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from riffle._batch.padding import pad
 from riffle._batch.span import Step
 from riffle._wire.checkpoint import at_step, encode
 from riffle._wire.columns import as_array, numbers_of
@@ -60,8 +61,7 @@ class Batch(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name not in self._converted:
             table, start, stop = self._part[:3]
-            if name not in table.columns.names:
-                raise KeyError(f"the batch has no column {name!r}. It has: {', '.join(table.columns.names)}")
+            self._check_has(name)
             self._converted[name] = table.columns.convert(name, start, stop)
         return self._converted[name]
 
@@ -133,9 +133,20 @@ class Batch(Mapping[str, Any]):
         """A dict of plain Python values for each sample."""
         return python_rows(self.arrow)
 
+    def padded(self, name: str, fill: float = 0) -> tuple[np.ndarray, np.ndarray]:
+        """A column as one array, with each row padded to the longest, and a mask that is False at the padding."""
+        self._check_has(name)
+        if isinstance(self._part.table.columns, PackedColumns):
+            raise RiffleError('packed sequences are padded already. Their mask is batch["segment_ids"] != 0.')
+        return pad(name, self.arrow.column(name), fill)
+
     def torch(self, device: Any = None) -> dict[str, Any]:
         """The columns, with tensors on `device` in place of arrays."""
         return _tensor_maker()(self, device)
+
+    def _check_has(self, name: str) -> None:
+        if name not in self:
+            raise KeyError(f"the batch has no column {name!r}. It has: {', '.join(self)}")
 
     def _offsets(self) -> np.ndarray:
         part = self._part

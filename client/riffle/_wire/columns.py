@@ -67,13 +67,13 @@ def as_array(values: np.ndarray) -> pa.Array:
 def _converter(field: pa.Field, column: pa.Array, memory: pa.Buffer | None) -> Callable[[int, int], Any]:
     """Decides once for all the batches of a span."""
     kind, all_fixed, depth = field.type, True, 0
-    while _is_list(kind):
+    while is_list(kind):
         kind, all_fixed, depth = kind.value_type, all_fixed and pa.types.is_fixed_size_list(kind), depth + 1
     mark = (field.metadata or {}).get(VALUES_PER_ROW)
-    if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
+    if not is_number(kind):
         return lambda start, stop: python_values(column[start:stop])
     if all_fixed or mark not in (None, VARIES):
-        whole = _shaped(column)
+        whole = shaped(column)
         if whole is not None and not np.ma.isMaskedArray(whole):
             writable = _writable(whole, memory)
             return lambda start, stop: _owned(writable[start:stop])
@@ -87,7 +87,7 @@ def _converter(field: pa.Field, column: pa.Array, memory: pa.Buffer | None) -> C
 
 
 def _array_or_lists(array: pa.Array) -> Any:
-    values = _shaped(array)
+    values = shaped(array)
     return array.to_pylist() if values is None else _owned(values)
 
 
@@ -95,10 +95,10 @@ def _one_array(array: pa.Array) -> Any:
     return None if array.null_count else _array_or_lists(array)[0]
 
 
-def _shaped(array: pa.Array) -> np.ndarray | None:
+def shaped(array: pa.Array) -> np.ndarray | None:
     """One array for all rows, masked where there are nulls. None if their shapes differ."""
     valid = _bits(array.buffers()[0], array) if array.null_count else None
-    if not _is_list(array.type):
+    if not is_list(array.type):
         return numbers_of(array) if valid is None else np.ma.MaskedArray(numbers_of(array), ~valid)
     count = len(array) - array.null_count
     if pa.types.is_fixed_size_list(array.type):
@@ -108,7 +108,7 @@ def _shaped(array: pa.Array) -> np.ndarray | None:
         size = int(lengths[0]) if count else 0
         if not count or (lengths != size).any():
             return None
-    inner = _shaped(array.flatten())
+    inner = shaped(array.flatten())
     if inner is None:
         return None
     inner = inner.reshape(count, size, *inner.shape[1:])
@@ -140,5 +140,10 @@ def _bits(bitmap: pa.Buffer, array: pa.Array) -> np.ndarray:
     return bits[skipped:].view(bool)
 
 
-def _is_list(kind: pa.DataType) -> bool:
+def is_number(kind: pa.DataType) -> bool:
+    """Or a boolean: all that NumPy holds as it is stored."""
+    return kind.id in _DTYPES
+
+
+def is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
