@@ -131,8 +131,9 @@ class PreparedLoader:
             raise RiffleError(f"a tensor to gather has {len(tensor)} rows for {count} samples. Give one for each.")
         # With fewer rows than the batch, it has had its fillers taken out already.
         rows = tensor[: len(valid)][valid] if len(tensor) >= len(valid) else tensor[:count]
-        padded = torch.cat([rows, rows.new_zeros(self._largest - len(rows), *rows.shape[1:])])
-        parts = self._accelerator.gather(padded).split(self._largest)
+        most = max(*counts, 1)  # with `buckets` that may be far below the batch size
+        padded = torch.cat([rows, rows.new_zeros(most - len(rows), *rows.shape[1:])])
+        parts = self._accelerator.gather(padded).split(most)
         return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
 
 

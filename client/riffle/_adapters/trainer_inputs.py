@@ -152,15 +152,21 @@ class DefaultTransform:
 
     def __call__(self, batch: Batch) -> Any:
         names = [name for name in batch if self.columns is None or name in self.columns]
-        if self.causal is not None and (is_packed(batch) or ("input_ids" in batch and "loss_mask" in batch)):
+        if self.causal is not None and (is_packed(batch) or self._needs_laying_out(batch)):
             if not self.is_by_hand:
                 others = [name for name in names if name not in TOKEN_COLUMNS]
                 return self.causal.inputs(Documents(batch, others), self.is_training)
-            if "loss_mask" not in names and _masks_targets(batch):
+            if "loss_mask" in batch and "loss_mask" not in names and _masks_targets(batch):
                 _warn_of_removed_mask()
         if self.collator is None:
             return as_tensors({name: batch[name] for name in names}, None)
         return self.collator(batch.arrow.select(names).to_pylist())
+
+    def _needs_laying_out(self, batch: Batch) -> bool:
+        """Whether unpacked tokens have a mask, which a collator would drop, or are ragged with no collator."""
+        if "input_ids" not in batch:
+            return False
+        return "loss_mask" in batch or (self.collator is None and isinstance(batch["input_ids"], list))
 
 
 def computes_own_loss(trainer: Any) -> bool:
