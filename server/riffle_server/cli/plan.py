@@ -16,6 +16,7 @@ from riffle_server.cli.output import json_line, print_lines, print_notes, printa
 from riffle_server.cli.reading import scan, seed_option, split_option
 from riffle_server.inspect.columns import Column, LeftOut, columns_by_source
 from riffle_server.inspect.forecast import Forecast, SourceForecast, Window
+from riffle_server.inspect.partitions import Bucket, Reading, buckets_of, reading_by_source
 from riffle_server.inspect.tokens import Loss, loss_by_source
 from riffle_server.order.constants import MIN_DEFAULT_WINDOW
 from riffle_server.recipe.sizes import format_size
@@ -25,6 +26,7 @@ from riffle_server.storage.secrets import redact
 
 _MANY_PASSES = 4  # beyond about this many, a repeated sample teaches a model much less than a new one
 _BATCHES_IN_WINDOW = 10  # with fewer, consecutive batches are largely the same few blocks
+_MANY_READS = 2  # times what is delivered
 _NAMES_SHOWN = 5
 _COLUMNS_SHOWN = 40
 _MOST_SAMPLES = 10**18
@@ -36,7 +38,7 @@ class Plan:
 
     sources: list[SourceForecast]
     samples: int  # the budget
-    steps: int | None  # None without a batch size
+    steps: int | None  # None without a batch size. With buckets, those of a run on one rank
     epoch_samples: int | None  # in the first epoch; None if it is endless
     by: str
     window_bytes: int
@@ -45,6 +47,9 @@ class Plan:
     left_out: dict[str, LeftOut]  # by source
     notes: list[str]  # from the listing and the scan, such as which files were passed over
     loss: dict[str, Loss]  # by source, where it has a mask or documents that are too long
+    shards: int  # the members of a partition share theirs
+    buckets: list[Bucket]
+    reading: dict[str, Reading]  # by source, where it has a partition or buckets
 
 
 def _count(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
@@ -100,14 +105,20 @@ def _plan(forecast: Forecast, resources: Resources, samples: int | None, batch_s
     scanned_recipe = forecast.scanned_recipe
     budget = samples or forecast.epoch_samples or int(scanned_recipe.sizes.sum())
     sources = forecast.sources(budget)
+    buckets, reading = buckets_of(forecast, budget, batch_size), reading_by_source(forecast, budget)
+    steps = sum(each.steps for each in buckets) if buckets else batch_size and -(-budget // batch_size)
     return Plan(
         sources,
         budget,
-        batch_size and -(-budget // batch_size),
+        steps,
         forecast.epoch_samples,
         scanned_recipe.weigher.by,
         window_bytes(forecast.run_order),
-        [*_about_sources(sources, budget, batch_size or 0), *_about_serving(forecast, resources)],
+        [
+            *_about_sources(sources, budget, batch_size or 0),
+            *_about_serving(forecast, resources),
+            *_about_reading(reading, resources),
+        ],
         columns_by_source(scanned_recipe),
         {
             source.name: LeftOut.of(each)
@@ -115,6 +126,9 @@ def _plan(forecast: Forecast, resources: Resources, samples: int | None, batch_s
         },
         list(map(redact, scanned_recipe.notes)),
         loss_by_source(scanned_recipe),
+        sum(snapshot.shard_count for snapshot in scanned_recipe.snapshots),
+        buckets,
+        reading,
     )
 
 
@@ -153,6 +167,18 @@ def _about_serving(forecast: Forecast, resources: Resources) -> Iterator[str]:
         yield str(error)
 
 
+def _about_reading(by_source: Mapping[str, Reading], resources: Resources) -> Iterator[str]:
+    wasteful = {name: each for name, each in by_source.items() if each.uncached > _MANY_READS}
+    if (size := sum(each.bytes for each in wasteful.values())) > Budget(resources.memory).blocks + resources.disk:
+        names = _some(
+            [f"{name} (up to {each.uncached:,.1f} times what it delivers)" for name, each in wasteful.items()]
+        )
+        yield (
+            f"heavy reading of {names}, since members need a block at different times. Raise --memory or --disk to "
+            f"hold {format_size(size)}, or store the rows sorted by the partition's column."
+        )
+
+
 def _report(result: Plan, name: str, resources: Resources) -> list[str]:
     sources = result.sources
     rows = [
@@ -166,16 +192,16 @@ def _report(result: Plan, name: str, resources: Resources) -> list[str]:
         ]
         for each in sources
     ]
-    counts = ([each.shards, each.rows, each.tokens or 0, each.samples] for each in sources)
-    shards, all_rows, tokens, samples = map(sum, zip(*counts, strict=True))
-    total = ["total", *_numbers(shards, all_rows, tokens or None, samples), _percent(1), f"{result.samples:,}"]
+    counts = ([each.rows, each.tokens or 0, each.samples] for each in sources)
+    all_rows, tokens, samples = map(sum, zip(*counts, strict=True))
+    total = ["total", *_numbers(result.shards, all_rows, tokens or None, samples), _percent(1), f"{result.samples:,}"]
     heading = ["source", "shards", "rows", "tokens", "samples", "share", "drawn", "passes", "shuffle"]
     lines = table([heading, *rows, [*total, _passes(result.samples / samples), ""]], "<>>>>>>><")
     rule = "-" * len(lines[0])
 
     length = f"{result.samples / result.epoch_samples:,.2f} epochs" if result.epoch_samples else "an endless epoch"
     length = "one epoch" if result.samples == result.epoch_samples else length
-    steps = f" in {_counted(result.steps, 'step')}" if result.steps else ""
+    steps = f" in {_counted(result.steps, 'step')}{' on one rank' * bool(result.buckets)}" if result.steps else ""
     return [
         f"{printable(name)}: {_counted(result.samples, 'sample')}{steps}, {length}. Shares count {result.by}.",
         "",
@@ -184,6 +210,8 @@ def _report(result: Plan, name: str, resources: Resources) -> list[str]:
         "The drawn counts are estimates from the shares.",
         f"The shuffle holds {format_size(result.window_bytes)} at once. --memory is {format_size(resources.memory)}.",
         *(_loss(name, each) for name, each in result.loss.items()),
+        *(_reading(name, each) for name, each in result.reading.items()),
+        *_buckets(result.buckets),
         *_columns(result.columns),
         *_left_out(result.left_out),
     ]
@@ -194,6 +222,36 @@ def _loss(name: str, loss: Loss) -> str:
     if loss.share is not None:
         facts.append(f"{'about ' * loss.is_estimate}{_percent(loss.share)} of the tokens carry loss")
     return f"{printable(name)}: {'; '.join(facts)}."
+
+
+def _reading(name: str, reading: Reading) -> str:
+    line = f"{printable(name)}: reads about {reading.uncached:,.2f} times what it delivers"
+    if reading.cached > 0.99 * reading.uncached:
+        return f"{line}."
+    return f"{line}, or {reading.cached:,.2f} times if its {format_size(reading.bytes)} fit the cache."
+
+
+def _buckets(buckets: Sequence[Bucket]) -> list[str]:
+    if not buckets:
+        return []
+    rows = [
+        [
+            f"{each.edge:,g}",
+            *_numbers(each.samples, each.drawn, each.batch),
+            _percent(each.padding),
+            _percent(each.filled),
+        ]
+        for each in buckets
+    ]
+    padded = sum(each.drawn * each.edge for each in buckets)
+    padding = sum(each.drawn * each.edge * each.padding for each in buckets) / (padded or 1)
+    steps = [each.drawn / each.batch for each in buckets]
+    filled = sum(count * each.filled for count, each in zip(steps, buckets, strict=True)) / (sum(steps) or 1)
+    return [
+        "",
+        *table([["bucket up to", "samples", "drawn", "batch", "padding", "budget filled"], *rows], ">>>>>>"),
+        f"At most {_percent(padding)} is padding, and whole batches fill {_percent(filled)} of the budget.",
+    ]
 
 
 def _columns(by_source: Mapping[str, Sequence[Column]]) -> Iterator[str]:
