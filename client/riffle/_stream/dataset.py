@@ -51,6 +51,11 @@ class Dataset:
         self._connect(server, has_answered=False)
         try:
             opened = self._connection.open(request, everywhere=False)
+            if any(source.bucket for source in opened.checkpoint.phase.sources):
+                raise RecipeError(
+                    "a Dataset gives single samples, but the recipe has `buckets`, which makes batches. Take it out, "
+                    "or use riffle.Stream."
+                )
             if not opened.epoch_steps:
                 raise RecipeError(
                     "a Dataset needs a length, but the recipe has `epoch: endless`. Give `epoch` a number of samples, "

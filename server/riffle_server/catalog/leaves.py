@@ -120,6 +120,10 @@ def _as_group(source: Source, leaves: Sequence[Leaf], notes: list[str]) -> Group
             f'Source "{source.name}": left out, because `weights` does not name them: {_some(lacking)}. '
             "Give each a weight, which may be 0."
         )
+    if source.mix.rule in ("equal", "round_robin") and not all(leaf.samples for leaf in leaves):
+        weights = {
+            name: Fraction(bool(leaf.samples)) for leaf, name in zip(leaves, names, strict=True)
+        }  # an empty range
     members = (
         replace(source, key=leaf.key, name=leaf.name, weight=weights.get(name), scale=Fraction(1))
         for leaf, name in zip(leaves, names, strict=True)

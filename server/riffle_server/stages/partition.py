@@ -158,7 +158,7 @@ def first_missing(column: pa.Array, rows: Rows) -> int | None:
 
 
 def how_to_drop_missing(name: str, column: pa.Array) -> str:
-    condition = '">=", -1e300' if pa.types.is_floating(column.type) else '"!=", null'
+    condition = '">=", -1.0e+300' if pa.types.is_floating(column.type) else '"!=", null'
     return f"Fill it in, or leave such rows out with `where: [[{json.dumps(name, ensure_ascii=False)}, {condition}]]`."
 
 
