@@ -275,6 +275,8 @@ def _descend(cycle_key, leaves, seen):
 
 def source_rows(seed, source, unshuffled=False):
     """The endless rows of one source, pass after pass."""
+    if hasattr(source, "extents"):  # see reference_lazy.py
+        yield from source.rows(seed)
     source_key, rows = key(seed, "source", source.name), count()
     blocks = [list(islice(rows, size)) for size in source.blocks]
     for number in count():
