@@ -10,7 +10,7 @@ from riffle.v1.riffle_pb2 import Opened
 
 class SourceInfo(NamedTuple):
     name: str
-    size: int  # samples in one pass
+    size: int  # samples in one pass. This and `rows` are 0 with `scan: lazy`
     share: float  # of samples, or of real tokens under `by: tokens`
     shards: int
     rows: int

@@ -84,7 +84,7 @@ class Phase(_message.Message):
     def __init__(self, start: _Optional[int] = ..., position: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[SourceState, _Mapping]]] = ..., epoch_rule: _Optional[str] = ..., lap: _Optional[int] = ..., lap_position: _Optional[int] = ..., round_robin: bool = ..., turn: _Optional[int] = ...) -> None: ...
 
 class SourceState(_message.Message):
-    __slots__ = ("key", "fingerprint", "settings_digest", "shards", "samples", "weight", "drawn", "lap_drawn", "window", "width", "turn", "removed", "stated_weight", "stated_rule", "corrected", "seen_digest", "seen_pass", "part_of", "bucket")
+    __slots__ = ("key", "fingerprint", "settings_digest", "shards", "samples", "weight", "drawn", "lap_drawn", "window", "width", "turn", "removed", "stated_weight", "stated_rule", "corrected", "seen_digest", "seen_pass", "part_of", "bucket", "round")
     KEY_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -104,6 +104,7 @@ class SourceState(_message.Message):
     SEEN_PASS_FIELD_NUMBER: _ClassVar[int]
     PART_OF_FIELD_NUMBER: _ClassVar[int]
     BUCKET_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
     key: str
     fingerprint: bytes
     settings_digest: bytes
@@ -123,4 +124,21 @@ class SourceState(_message.Message):
     seen_pass: int
     part_of: str
     bucket: int
-    def __init__(self, key: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., settings_digest: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., weight: _Optional[int] = ..., drawn: _Optional[int] = ..., lap_drawn: _Optional[int] = ..., window: _Optional[int] = ..., width: _Optional[int] = ..., turn: _Optional[int] = ..., removed: bool = ..., stated_weight: _Optional[float] = ..., stated_rule: _Optional[bytes] = ..., corrected: bool = ..., seen_digest: _Optional[bytes] = ..., seen_pass: _Optional[int] = ..., part_of: _Optional[str] = ..., bucket: _Optional[int] = ...) -> None: ...
+    round: Round
+    def __init__(self, key: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., settings_digest: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., weight: _Optional[int] = ..., drawn: _Optional[int] = ..., lap_drawn: _Optional[int] = ..., window: _Optional[int] = ..., width: _Optional[int] = ..., turn: _Optional[int] = ..., removed: bool = ..., stated_weight: _Optional[float] = ..., stated_rule: _Optional[bytes] = ..., corrected: bool = ..., seen_digest: _Optional[bytes] = ..., seen_pass: _Optional[int] = ..., part_of: _Optional[str] = ..., bucket: _Optional[int] = ..., round: _Optional[_Union[Round, _Mapping]] = ...) -> None: ...
+
+class Round(_message.Message):
+    __slots__ = ("pass_number", "group", "block", "start", "draws", "digest")
+    PASS_NUMBER_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    DRAWS_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    pass_number: int
+    group: int
+    block: int
+    start: int
+    draws: int
+    digest: int
+    def __init__(self, pass_number: _Optional[int] = ..., group: _Optional[int] = ..., block: _Optional[int] = ..., start: _Optional[int] = ..., draws: _Optional[int] = ..., digest: _Optional[int] = ...) -> None: ...

@@ -84,7 +84,7 @@ class BlockSet:
 
     def estimate(self, key: int) -> int:
         source, block = self.locate(key)
-        return int(self.scanned_recipe.snapshots[source].block_bytes[block])
+        return self.scanned_recipe.snapshots[source].bytes_in(block)
 
     def columns_of(self, key: int) -> Columns:
         return self.columns[self.locate(key)[0]]
@@ -101,8 +101,8 @@ class BlockSet:
     def check_rows(self, key: int, rows: int) -> None:
         source, block = self.locate(key)
         snapshot = self.scanned_recipe.snapshots[source]
-        if rows != snapshot.block_samples[block]:
-            path = snapshot.reader.path(snapshot.reader.blocks.parts_of(snapshot.block_numbers[block])[0][0])
+        if rows != snapshot.samples_in(block):
+            path = snapshot.reader.path_of_block(snapshot.number_of(block))
             raise DataError(f"{path} no longer gives the samples that its scan found. Restore the file.")
 
     def check_mapped(self, keys: Iterable[int]) -> None:
@@ -132,7 +132,10 @@ class BlockSet:
         for run_order, head, tail in self._reserved_stretches():
             first, last = run_order.drawn(head), run_order.drawn(tail)
             last = self._further(run_order, tail, np.maximum(first, last), ahead) if ahead else np.maximum(first, last)
-            for number, blocks in run_order.order.blocks_in_use(first, last):
+            for number, blocks in (
+                *run_order.order.blocks_in_use(first, last),
+                *run_order.lazy.blocks_in_use(head, tail),
+            ):
                 if self._by_pass and len(blocks) and self._is_by_pass[self.locate(int(blocks[0]))[0]]:
                     wanted.update(map((number << _BLOCK_BITS).__or__, blocks.tolist()))
                 else:

@@ -42,9 +42,9 @@ class Budget:
     def check_fit(self, run_order: RunOrder, disk: int) -> None:
         scanned_recipe = run_order.scanned_recipe
         needed = window_bytes(run_order)
-        largest = max(int(snapshot.block_bytes.max(initial=0)) for snapshot in scanned_recipe.snapshots)
+        largest = max(snapshot.largest_block for snapshot in scanned_recipe.snapshots)
         for source, snapshot in zip(scanned_recipe.sources, scanned_recipe.snapshots, strict=True):
-            if snapshot.members is not None and (size := int(snapshot.block_bytes.max(initial=0))) > self.blocks:
+            if snapshot.members is not None and (size := snapshot.largest_block) > self.blocks:
                 raise RecipeError(
                     f'{source.place}: `partition` and `buckets` sort each block in memory, but source "{source.name}" '
                     f"has one of {format_size(size)}, and the server has {format_size(self.blocks)} of --memory for "

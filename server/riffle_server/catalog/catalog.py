@@ -16,24 +16,31 @@ from riffle_server.catalog.index import records
 from riffle_server.catalog.index.scanner import Scanner, Selection
 from riffle_server.catalog.index.shards import ScanTask
 from riffle_server.catalog.index.snapshot import DIGEST_BYTES, Snapshot
+from riffle_server.catalog.lazy.extents import is_plain
+from riffle_server.catalog.lazy.row_bytes import rows_at
+from riffle_server.catalog.lazy.snapshot import LazySnapshot, lazy_snapshot
+from riffle_server.catalog.lazy.waiting import Threads
 from riffle_server.catalog.listing.earlier import ShardFacts, guessed_shards, recorded_shards
 from riffle_server.catalog.listing.listing import ListedShard, Listing, list_shards
 from riffle_server.catalog.runners.tasks import Progress, Runner, ThreadRunner
+from riffle_server.machine import CORES
 from riffle_server.recipe.sizes import format_size
 from riffle_server.recipe.splits import canonical_split
 from riffle_server.recipe.values import Recipe, Source
 from riffle_server.stages.base import Loaded
 from riffle_server.stages.pack import PackStage
 from riffle_server.stages.registry import STAGES
-from riffle_server.stages.rows import SourceShards
+from riffle_server.stages.rows import MOST_ROWS, SourceShards
+from riffle_server.stages.scan import ScanStage
 from riffle_server.stages.splits import SplitsStage
-from riffle_server.storage.access import Storage
+from riffle_server.storage.access import Storage, remote_protocol
 from riffle_server.storage.cache.cache import Cache
 from riffle_server.storage.state.store import DamagedRecord, Store
 
 SNAPSHOTS = "snapshots"  # in the state store, by fingerprint in hex
 _SNAPSHOT_VERSION = 1
 _SOURCES_AT_ONCE = 4
+_WAITING_THREADS = 8  # that count blocks of remote files, besides one for each core
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +98,10 @@ class Catalog:
         evaluation: bool = False,
         progress: Progress | None = None,
     ) -> Found:
-        """A source in `pins`, by key, gets that snapshot or a CheckpointError. An evaluation may lack sources."""
+        """A source in `pins`, by key, gets that snapshot or a CheckpointError. An evaluation may lack sources.
+
+        It also gives every sample once, and so scans lazy sources in full.
+        """
         pinned, counter = pins or {}, progress or Progress()
 
         def listing_of(source: Source) -> Listing:
@@ -106,7 +116,7 @@ class Catalog:
                 snapshot = self._scan(recipe, selection, counter)
             # `expect` describes the files as they are now. A run that began on others has its fingerprint instead.
             is_current = snapshot.shard_count == len(selection.shards) and not (pin and pin.revision)
-            if selection.is_train_files and is_current:
+            if selection.is_train_files and is_current and not selection.lazy_threads:
                 self._scanner.check_expected(snapshot, counter)
             self.remember(snapshot)
             return snapshot
@@ -118,6 +128,7 @@ class Catalog:
             lacking = [source.name for source in recipe.sources if source.key not in selections]
             if lacking and not (evaluation and selections):
                 raise RecipeError(_lacking_split(recipe, split, lacking, listings.values()))
+            selections |= {} if evaluation else _as_lazy(selections)
             snapshots = dict(zip(selections, pool.map(snapshot_of, selections), strict=True))
         self._check_room(sum(snapshot.tokenized_bytes for snapshot in snapshots.values()))
         notes = [*recipe.notes, *(note for each in listings.values() for note in (*each.notes, *_split_notes(each)))]
@@ -165,7 +176,7 @@ class Catalog:
         return ThreadRunner().run([task], self.cache, f"scanning {source.name}", Progress())[0].digest
 
     def _scan(self, recipe: Recipe, selection: Selection, progress: Progress) -> Snapshot:
-        settings = recipe.pack, recipe.by, recipe.skip_damaged, selection.dealt
+        settings = recipe.pack, recipe.by, recipe.skip_damaged, selection.dealt, bool(selection.lazy_threads)
         files = records.digest_of_bytes(repr(selection.shards).encode("utf-8", "backslashreplace"))
         loaded = {stage: each.digest for stage, each in selection.loaded.items()}
         stated = repr(selection.source.stages)  # warnings depend on what the recipe states, which digests leave out
@@ -174,7 +185,9 @@ class Catalog:
             lock = self._scanning.setdefault(key, threading.Lock())
         with lock:  # jobs that open at once wait for one scan
             snapshot = self._in_use.get(key)
-            if snapshot is None:
+            if snapshot is None and (threads := selection.lazy_threads):
+                snapshot = self._in_use[key] = lazy_snapshot(selection, recipe.skip_damaged, self.cache, threads)
+            elif snapshot is None:
                 snapshot = self._in_use[key] = self._scanner.snapshot(recipe, selection, progress)
         return snapshot
 
@@ -210,13 +223,27 @@ def _shares(listing: Listing) -> dict[str, Fraction]:
     return dict(splits.shares) if splits and "train" in listing.splits else {}
 
 
+def _as_lazy(selections: Mapping[str, Selection]) -> dict[str, Selection]:
+    lazy = {key: each for key, each in selections.items() if ScanStage.of(each.source)}
+    is_remote = any(remote_protocol(each.shards[0].file.path) for each in lazy.values())
+    threads = Threads(CORES + (_WAITING_THREADS if is_remote else 1))
+    return {key: replace(each, lazy_threads=threads) for key, each in lazy.items()}
+
+
 def _all_shards(listing: Listing, snapshot: Snapshot | None) -> SourceShards:
-    scanned = [each.shard for each in snapshot.reader.shards] if snapshot else []
-    paths = {shard.listed.file.path for shard in scanned}
+    scanned = snapshot.listed if snapshot else ()
+    paths = {shard.file.path for shard in scanned}
     others = (shard for shards in listing.splits.values() for shard in shards if shard.file.path not in paths)
-    listed = [*(shard.listed for shard in scanned), *others]
-    names, rows = [shard.name for shard in listed], [shard.rows for shard in scanned]
-    return SourceShards(listing.source.key, listing.source.name, names, [shard.file.path for shard in listed], rows)
+    listed = [*scanned, *others]
+    names, rows = (
+        [shard.name for shard in listed],
+        [each.shard.rows for each in snapshot.reader.shards] if snapshot else [],
+    )
+    shards = SourceShards(listing.source.key, listing.source.name, names, [shard.file.path for shard in listed], rows)
+    if isinstance(snapshot, LazySnapshot):
+        rows = [shard.file.size if is_plain(shard) else MOST_ROWS for shard in scanned]
+        return shards._replace(rows=rows, by_byte=frozenset(at for at, shard in enumerate(scanned) if is_plain(shard)))
+    return shards._replace(rows_at=partial(rows_at, snapshot)) if snapshot else shards
 
 
 def _splits_of(listing: Listing) -> list[str]:

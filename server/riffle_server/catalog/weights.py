@@ -11,6 +11,7 @@ from functools import cached_property
 from riffle import RecipeError
 from riffle_server.catalog.catalog import Found
 from riffle_server.catalog.index import records
+from riffle_server.catalog.lazy.sizes import assumed_sizes
 from riffle_server.catalog.leaves import Leaf, with_members
 from riffle_server.order.shares import integer_weights, normalised, temperature_rates, unimax_rates
 from riffle_server.order.timeline import Weighting
@@ -41,6 +42,7 @@ class Weigher:
     def __init__(self, recipe: Recipe, found: Found, leaves: Sequence[Leaf]) -> None:
         self._recipe, self._sources, self._leaves = recipe, found.sources, leaves
         self.notes: list[str] = []
+        self._found = found
         token_files = all(snapshot.is_token_files and snapshot.token_column for snapshot in found.snapshots)
         self.by = recipe.by or ("tokens" if recipe.pack or token_files else "samples")
         self._sizes = {leaf.name: leaf.real_tokens if self.by == "tokens" else leaf.samples for leaf in leaves}
@@ -101,7 +103,8 @@ class Weigher:
             return [member.weight or Fraction(0) for member in group.members]
         if mix.rule in ("equal", "round_robin"):
             return [Fraction(1)] * len(group.members)
-        sizes = [member.scale * sum(self._sizes[leaf.name] for leaf in _leaves(member)) for member in group.members]
+        known = assumed_sizes(group, self._found, self._leaves, self.by, self.notes) or self._sizes
+        sizes = [member.scale * sum(known[leaf.name] for leaf in _leaves(member)) for member in group.members]
         if mix.budget is None or mix.max_passes is None:
             return temperature_rates(sizes, mix.temperature, mix.cap)
         if mix.budget > mix.max_passes * sum(sizes):

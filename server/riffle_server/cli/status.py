@@ -96,7 +96,7 @@ def _rank(rank: Report) -> Sequence[str]:
 
 def _source(source: Report) -> Sequence[str]:
     shares = (f"{source[name]:.1%}" for name in ("share_delivered", "share_asked"))
-    return source["name"], *shares, f"{source['passes']:,.2f}"
+    return source["name"], *shares, "-" if source["passes"] is None else f"{source['passes']:,.2f}"
 
 
 def _table(titles: Sequence[str], rows: Sequence[Sequence[str]], total: int) -> Iterator[str]:

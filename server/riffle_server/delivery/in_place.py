@@ -61,6 +61,7 @@ class InPlace:
             for source, snapshot in enumerate(scanned_recipe.snapshots)
             if not scanned_recipe.recipe.pack
             and snapshot.is_local
+            and source not in scanned_recipe.lazy
             and snapshot.members is None
             and scanned_recipe.sample_bytes(source) >= LARGE_ROW_BYTES
         }

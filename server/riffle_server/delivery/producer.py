@@ -14,10 +14,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from riffle import RiffleError
 from riffle_server.blocks.block import Block, Columns
 from riffle_server.blocks.block_set import BlockSet, Needs, Reservation
 from riffle_server.blocks.budget import mean_sample_bytes, window_bytes
 from riffle_server.blocks.store import BlockStore
+from riffle_server.catalog.lazy.waiting import NotCounted, once_counted
 from riffle_server.delivery.fillers import Picked
 from riffle_server.delivery.gather import gather
 from riffle_server.delivery.in_place import Extent, InPlace, announce
@@ -118,6 +120,7 @@ class SpanProducer(Generic[T]):
         def plan() -> _Plan:
             rising = np.argsort(positions)
             samples = self._run_order.order.samples(mark.phase, positions[rising]).take(np.argsort(rising))
+            samples = self._run_order.lazy.located(mark, samples)
             return _Plan(Span(mark, mark, False, tables=[samples]), [self._table(samples, positions)], 0)
 
         return await self._complete(plan)
@@ -139,7 +142,7 @@ class SpanProducer(Generic[T]):
             return plan, []
 
         # One trip to a thread is enough when the blocks are there.
-        plan, finished = await self._in_thread(attempt)
+        plan, finished = await once_counted(attempt, self._in_thread)
         if finished:
             return finished[0]
         for table in plan.tables:
@@ -151,18 +154,25 @@ class SpanProducer(Generic[T]):
         return await self._in_thread(lambda: self._finish(plan.span, plan.tables))
 
     def _next_plan(self) -> _Plan:
-        self._plan_ahead(_PLANS_AT_ONCE)
+        self._plan_ahead(_PLANS_AT_ONCE, not self._plans)
         plan = self._plans.popleft()
         self._planned_bytes -= plan.size
         self._reservation.head = plan.span.before
         return plan
 
-    def _plan_ahead(self, most: int) -> None:
+    def _plan_ahead(self, most: int, is_due: bool = False) -> None:
+        """`is_due`: the consumer waits for the first of them."""
         for _ in range(most):
             has_lead = len(self._plans) > 1 and self._planned_bytes - self._plans[0].size >= self._lead
             if has_lead or len(self._plans) >= (_MOST_PLANS if self._lead else 1):
                 break
-            self._plans.append(self._cut())
+            try:
+                self._plans.append(self._cut())
+            except (NotCounted, RiffleError):
+                if is_due:
+                    raise
+                return  # the spans before it come first
+            is_due = False
             self._planned_bytes += self._plans[-1].size
             for table in self._plans[-1].tables:
                 if table.extents:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -71,14 +72,26 @@ class SpanCutter:
         run_order, mark, stride = self._run_order, self.mark, self._consumer_id.workers
         left = run_order.steps.left(mark)
         if self._skip >= left:
-            return Span(mark, *run_order.advance(mark, left))
+            after, ends_epoch = run_order.advance(mark, left)
+            return Span(mark, run_order.lazy.counted(after), ends_epoch)
         if self._skip:
             mark = run_order.advance(mark, self._skip)[0]
         alike = min(left - self._skip - 1, run_order.steps.left_in_phase(mark))
         offsets = np.arange(0, max(1, min(alike, self.span_steps * stride)), stride, dtype=np.int64)
+        if run_order.lazy:
+            mark = run_order.lazy.counted(mark)
+            offsets = self._in_same_rounds(mark, offsets)
         after, ends_epoch = run_order.advance(mark, int(offsets[-1]) + 1)
         lay_out = self._one_source_each if run_order.steps.single_source else self._mixed
-        return Span(mark, after, ends_epoch, *lay_out(mark, offsets))
+        steps, tables = lay_out(mark, offsets)
+        tables = [run_order.lazy.located(mark, each) for each in tables]
+        return Span(mark, run_order.lazy.counted(after), ends_epoch, steps, tables)
+
+    def _in_same_rounds(self, mark: Mark, offsets: Ints) -> Ints:
+        """Those steps after which the lazy sources are in the same rounds as after the first."""
+        advance, lazy = self._run_order.steps.advance, self._run_order.lazy
+        first = lazy.counted(advance(mark, 1))
+        return offsets[: bisect_left(offsets, True, key=lambda at: lazy.has_left(first, advance(mark, int(at) + 1)))]
 
     def _mixed(self, mark: Mark, offsets: Ints) -> tuple[StepTable, list[Samples]]:
         size = self._run_order.steps.global_batch

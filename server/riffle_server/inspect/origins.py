@@ -94,12 +94,12 @@ class Origins:
 
     def _read_documents(self, source: int, block: int) -> Documents:
         snapshot = self._scanned.snapshots[source]
-        return snapshot.reader.documents(int(snapshot.block_numbers[block]))
+        return snapshot.reader.documents(snapshot.number_of(block))
 
     def _lay_out(self, source: int, block: int, pass_number: int) -> tuple[Layout, Ints, Ints]:
         """Also where each sequence's segments begin, and how many of each document's own tokens are packed."""
         snapshot = self._scanned.snapshots[source]
-        pack, members = snapshot.reader.pack, snapshot.reader.member_rows(int(snapshot.block_numbers[block]))
+        pack, members = snapshot.reader.pack, snapshot.reader.member_rows(snapshot.number_of(block))
         assert pack
         documents = self._documents(source, block)
         lengths = documents.packed_lengths(pack)

@@ -52,7 +52,7 @@ class Texts:
         if not names:
             fix = "Name the tokenizer of its tokens with --tokenizer" if snapshot.token_column else "Leave out --text"
             raise RecipeError(f'source "{self._scanned.sources[source].name}" has no column of text. {fix}.')
-        names, number = ["text"] if "text" in names else names, int(snapshot.block_numbers[block])
+        names, number = ["text"] if "text" in names else names, snapshot.number_of(block)
         ids, arrays = zip(*snapshot.reader.rows(number, tuple(names)), strict=True)
         rows = pa.concat_tables([pa.table(each, names) for each in arrays], promote_options="permissive")
         all_ids = np.concatenate(ids)

@@ -38,6 +38,16 @@ EDGE_RANGE_BITS = 16  # no such edge is this many halvings below the longest sam
 MOST_DEFAULT_BUCKETS = 32
 BUCKET_TOLERANCE = 0.02  # by default there are the fewest buckets that cost at most this much more than the best
 
+# Lazy sources.
+UNCOUNTED = (1 << 32) - 5  # stands for the size of one. It is no round number, which a recipe's `epoch` might equal
+TEXT_BYTES_IN_TOKEN = 4  # assumed, so that a block of text has about PIECE_TOKENS
+MIN_LAZY_BLOCK_BYTES = 4 << 10  # blocks are smaller than usual where a stated window would hold too few
+ASSUMED_EXPANSION = 4  # of small compressed files, when they are joined into a block
+MAX_BLOCK_EXPANSION = 32  # a file that expands more than this gets larger blocks, not more
+TABLE_EXTENT_BLOCKS = 16  # an extent of a Parquet file has the stored bytes of so many blocks
+MIN_OPEN_EXTENTS = 2  # twice that with the default window
+MAX_OPEN_EXTENTS = 8
+
 # Fingerprints. They change no order, but stored checkpoints hold them.
 DIGEST_WHOLE_BYTES = 1 << 20  # a larger file is sampled at its start, middle and end
 DIGEST_SAMPLE_BYTES = 32 << 10

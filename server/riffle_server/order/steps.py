@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from riffle_server.order.lazy import Round
 from riffle_server.order.timeline import LAST_SLOT, Phase, Timeline
 
 _MOST_PHASES_WALKED = 20_000
@@ -26,6 +27,7 @@ class Mark:
     epoch_step: int = 0  # the epoch's first step
     epoch_position: int = 0
     epoch_end: int = 0  # where a short pass has cut the epoch short: the position at which it ends
+    rounds: tuple[Round | None, ...] = ()  # if any source is lazy: for each of those, its round here or an earlier one
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +73,7 @@ class Steps:
         """`mark`, moved into the next epoch if its own has no step left."""
         if self.left(mark):
             return mark
-        following = Mark(mark.phase, mark.step, mark.position, mark.epoch + 1, mark.step, mark.position)
+        following = replace(mark, epoch=mark.epoch + 1, epoch_step=mark.step, epoch_position=mark.position, epoch_end=0)
         if mark.epoch_position < mark.position and self.left(following):
             return following
         raise OutOfReach(
@@ -121,7 +123,7 @@ class Steps:
             return after
         step, position = after.step + epochs * steps, after.position + epochs * positions
         phase = self.timeline.phase_at(phase, step if self.single_source else position)
-        return Mark(phase, step, position, after.epoch + epochs, step, position)
+        return Mark(phase, step, position, after.epoch + epochs, step, position, rounds=after.rounds)
 
     def _equal_laps(self, before: Mark, after: Mark) -> int:
         """How many further laps take from each source just what the lap from `before` to `after` took."""

@@ -71,12 +71,13 @@ def _recipe(node: Node, base: str, name: str) -> Recipe:
     top = parser.group(node, fields, {})
     schedule = parse_schedule(entries, top) if (entries := fields.given("schedule")) else ()
     on_error = fields.given("on_error")
+    is_counted = not any("scan" in source.stages for source in top.leaves())
     return Recipe(
         name,
         top,
         seed=seed.integer() if (seed := fields.given("seed")) else 0,
         by=by.choice(_UNITS) if (by := fields.given("by")) else None,
-        epoch=parse_epoch(epoch) if (epoch := fields.given("epoch")) else "total",
+        epoch=parse_epoch(epoch) if (epoch := fields.given("epoch")) else "total" if is_counted else "endless",
         schedule=schedule,
         pack=next(top.leaves()).stages.get("pack"),
         skip_damaged=on_error is not None and on_error.choice(("raise", "skip")) == "skip",

@@ -16,11 +16,14 @@ from riffle_server.catalog.index import records
 from riffle_server.catalog.leaves import Subset
 from riffle_server.catalog.weights import Shares, Stated
 from riffle_server.order.bucket_edges import samples_within
+from riffle_server.order.constants import UNCOUNTED
+from riffle_server.order.lazy import Entry, LazyOrder, Round
 from riffle_server.order.samples import Order
 from riffle_server.order.steps import Mark, OutOfReach, Steps
 from riffle_server.order.timeline import LAST_SLOT, Epoch, Phase, Rules, Timeline, Weighting
-from riffle_server.order.window import ROW_BITS, SharedBlocks, SourceOrder, source_order
+from riffle_server.order.window import ROW_BITS, UNSHUFFLED, SharedBlocks, SourceOrder, source_order
 from riffle_server.recipe.values import Recipe, Source
+from riffle_server.run.lazy_sources import LazySource, LazySources, round_message
 from riffle_server.run.scanned_recipe import ScannedRecipe
 from riffle_server.run.versions import order_version
 from riffle_server.stages.buckets import BucketsStage
@@ -159,6 +162,19 @@ class RunOrder:
         self.source_numbers = np.array([-1 if member.source is None else member.source for member in members], np.int64)
         self.leaf_numbers = np.array([member.subset.leaf if member.subset else -1 for member in members], np.int64)
         self.sizes = np.array(rules.sizes, np.int64)
+        self.lazy = LazySources(dict(self._lazy_sources()), self.timeline)
+
+    def _lazy_sources(self) -> Iterator[tuple[int, LazySource]]:
+        scanned = self.scanned_recipe
+        for index, member in enumerate(self.members):
+            if member.source in scanned.lazy:
+                snapshot, first = scanned.lazy[member.source], int(scanned.first_blocks[member.source])
+                extents = snapshot.counter.extents
+                layout = len(extents), extents.at_once(member.window), member.window
+                yield (
+                    index,
+                    LazySource(snapshot, LazyOrder(self.rules.seed, member.key, *layout, snapshot.counter), first),
+                )
 
     def by_leaf(self, of_members: Sequence[int] | np.ndarray) -> list[int]:
         """The sum for each leaf of the scanned recipe."""
@@ -186,6 +202,8 @@ class RunOrder:
         scanned, subset = self.scanned_recipe, member.subset
         assert subset
         snapshot, first = scanned.snapshots[subset.source], int(scanned.first_blocks[subset.source])
+        if subset.source in scanned.lazy:  # it only numbers the draws, which `lazy` then finds the samples of
+            return source_order(0, "", np.array([UNCOUNTED]), UNSHUFFLED, first)
         if subset.member is None:
             return source_order(self.rules.seed, member.key, snapshot.block_samples, member.window, first)
         blocks, sizes, places = snapshot.runs_of(subset.member)
@@ -199,9 +217,9 @@ class RunOrder:
 
     @cached_property
     def origin(self) -> Mark:
-        return self.steps.settled(
-            Mark(self.timeline.origin(for_members(self.members, self.scanned_recipe.shares.weighting)))
-        )
+        phase = self.timeline.origin(for_members(self.members, self.scanned_recipe.shares.weighting))
+        firsts = (Round(Entry(0), 0, 0) if each in self.lazy.sources else None for each in range(len(self.members)))
+        return self.steps.settled(Mark(phase, rounds=tuple(firsts) if self.lazy else ()))
 
     @cached_property
     def _order_version(self) -> int:
@@ -263,13 +281,13 @@ class RunOrder:
             evaluation=self.scanned_recipe.evaluation,
             **_counters(mark),
             anchor=anchor,
-            phase=self._phase_message(mark.phase, shares),
+            phase=self._phase_message(mark.phase, shares, self.lazy.counted(mark).rounds),
             weights_digest=weights_digest(self.scanned_recipe, self.members, mark.position),
             bucket_edges=self.scanned_recipe.recipe.bucket_edges,
             reweighted=mark.phase.weighting != for_members(self.members, shares.weighting),
         )
 
-    def _phase_message(self, phase: Phase, shares: Shares) -> pb.Phase:
+    def _phase_message(self, phase: Phase, shares: Shares, rounds: Sequence[Round | None]) -> pb.Phase:
         turns = phase.weighting.turns
         message = pb.Phase(
             start=phase.start,
@@ -300,6 +318,7 @@ class RunOrder:
                 corrected=member.corrected,
                 part_of=member.part_of,
                 bucket=self.rules.buckets[number] + 1 if self.rules.buckets else 0,
+                round=round_message(rounds[number]) if rounds else None,
             )
         return message
 

@@ -15,6 +15,7 @@ from riffle_server.order.constants import CYCLE, ORDER_VERSION, SOURCE_BITS
 from riffle_server.order.steps import Mark
 from riffle_server.order.timeline import LAST_SLOT, Epoch, Phase, Rules, Stretch, Weighting
 from riffle_server.recipe.values import Recipe
+from riffle_server.run.lazy_sources import read_round
 from riffle_server.run.run_order import Member, settings_digest
 from riffle_server.run.versions import NEWEST_ORDER_VERSION, read_as_released
 from riffle_server.stages.buckets import MAX_BUCKETS, BucketsStage
@@ -95,7 +96,8 @@ def read_checkpoint(message: pb.Checkpoint) -> Saved:
     phase = Phase(
         stored.start, stored.position, weighting, drawn, stored.lap, stored.lap_position, lap_drawn, stored.turn
     )
-    return Saved(message, rules, mark_at(message, phase))
+    rounds = tuple(map(read_round, sources))
+    return Saved(message, rules, replace(mark_at(message, phase), rounds=rounds if any(rounds) else ()))
 
 
 def source_key(part: pb.SourceState | Member) -> str:
@@ -118,7 +120,7 @@ def _is_sound(message: pb.Checkpoint) -> bool:
         return False
     widest = max(each.width for each in sources)
     counts = [(message.step + 1) * widest, message.step, message.position, message.epoch, anchor.global_batch]
-    counts += [phase.lap, *(max(each.samples, each.drawn) for each in sources)]
+    counts += [phase.lap, *(max(each.samples, each.drawn, each.round.pass_number) for each in sources)]
     is_number = rule.isascii() and rule.isdigit() and len(rule) < 20 and 0 < int(rule) <= _MOST_COUNT
     return (
         max(counts) <= _MOST_COUNT

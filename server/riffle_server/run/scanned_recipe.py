@@ -19,8 +19,10 @@ from riffle._wire.columns import as_array
 from riffle_server.catalog.bucketing import bucket_edges
 from riffle_server.catalog.catalog import Found
 from riffle_server.catalog.index import records
-from riffle_server.catalog.index.row_ids import first_row_ids
+from riffle_server.catalog.index.row_ids import FirstRowIds, first_row_ids
 from riffle_server.catalog.index.snapshot import Snapshot
+from riffle_server.catalog.lazy.row_bytes import check_named_bytes
+from riffle_server.catalog.lazy.snapshot import LazySnapshot
 from riffle_server.catalog.leaves import leaves_of
 from riffle_server.catalog.weights import Shares, Stated, Weigher
 from riffle_server.formats.schema import WRITTEN_AS_TEXT, TypeConflict, conform, join_schemas
@@ -37,7 +39,7 @@ from riffle_server.stages.editing.matching import written_name
 from riffle_server.stages.editing.row_set import RowSet
 from riffle_server.stages.packer import Packer, as_companion, narrowest_type, packed_schema
 from riffle_server.stages.registry import STAGES
-from riffle_server.stages.rows import ROW_ID
+from riffle_server.stages.rows import ROW_ID, Mask
 from riffle_server.stages.samples import SampleContext, SampleStage
 
 
@@ -59,7 +61,13 @@ class ScannedRecipe:
         self._first_subsets = np.searchsorted([each.source for each in self.subsets], range(len(self.sources) + 1))
         self.weigher = Weigher(recipe, found, self.leaves)
         self.sizes = np.array([subset.samples for subset in self.subsets], np.int64)
-        self.first_blocks = np.cumsum([0, *(len(snapshot.block_samples) for snapshot in self.snapshots)])
+        self.first_blocks = np.cumsum([0, *(snapshot.block_count for snapshot in self.snapshots)])
+        self.lazy = {number: each for number, each in enumerate(self.snapshots) if isinstance(each, LazySnapshot)}
+        if self.first_blocks[-1] >> (ROW_BITS - 1):
+            raise RecipeError(
+                f"{recipe.name}: its lazy sources may have more blocks than Riffle can number. Raise "
+                "`shuffle: {window: ...}` to 32MiB or more, or read fewer files."
+            )
         self.shares = self._each_in_turn() if evaluation else self.weigher.shares()
         self.schedule = [] if evaluation else [(entry.at, self.weigher.shares(entry)) for entry in recipe.schedule]
         self.sample_stages = list(_sample_stages(found))
@@ -83,7 +91,7 @@ class ScannedRecipe:
         recipe = replace(
             self.recipe, name="", top=_without_places(self.recipe.top), notes=(), accept_changes=frozenset()
         )
-        fingerprints = [snapshot.fingerprint.hex() for snapshot in self.snapshots]
+        fingerprints = [snapshot.identity for snapshot in self.snapshots]
         edits = [self.edits_digest.hex()] if self.edits_digest else []
         return bytes.fromhex(records.digest_of(recipe, self.split, self.evaluation, fingerprints, *edits))
 
@@ -99,18 +107,21 @@ class ScannedRecipe:
         return next((file.path for file, found in now if found is None or found.version != file.version), None)
 
     @cached_property
-    def first_row_ids(self) -> Ints:
+    def first_row_ids(self) -> FirstRowIds:
         """For each block of rows: the ID of its first, if the others follow and none is withheld.
 
         Other blocks have -1 here, and the column ROW_ID.
         """
         found = []
         for snapshot, withheld in zip(self.snapshots, self.withheld, strict=True):
+            if isinstance(snapshot, LazySnapshot):
+                found.append(np.empty(0, np.int64))
+                continue
             firsts = first_row_ids(snapshot.part_rows, snapshot.reader.blocks)[snapshot.block_numbers]
             found.append(np.where(withheld.count(firsts, firsts + snapshot.block_samples), -1, firsts))
             if snapshot.members is not None:  # its rows are sorted
                 found[-1][:] = -1
-        return np.concatenate(found)
+        return FirstRowIds(found, self.first_blocks)
 
     @cached_property
     def shard_names(self) -> tuple[pa.Array, Ints]:
@@ -119,21 +130,32 @@ class ScannedRecipe:
         names = [written_name(name) for each in own for name in each.names[: len(each.rows)]]
         return pa.array(names, pa.string()), np.cumsum([0, *(len(each.rows) for each in own)])
 
+    @cached_property
+    def shards_by_byte(self) -> Mask:
+        """For each of `shard_names`, whether the IDs of its rows hold their first bytes, and not their numbers."""
+        own = [self._shards[source.key] for source in self.sources]
+        return np.array([number in each.by_byte for each in own for number in range(len(each.rows))], bool)
+
     def window(self, source: int) -> int:
         """The blocks that a source's shuffle holds at once, in a run that starts now."""
         shuffle, snapshot = self.sources[source].shuffle, self.snapshots[source]
-        blocks = len(snapshot.block_samples)
+        blocks = snapshot.block_count
         if self.evaluation or not shuffle.enabled:
             return UNSHUFFLED
         if shuffle.window == "all":
             return max(blocks, 1)
         size = shuffle.window or min(constants.WINDOW_BYTES, constants.ALL_WINDOWS_BYTES // self._all_windows)
         least = 1 if shuffle.window else constants.MIN_DEFAULT_WINDOW
-        return max(1, min(blocks, max(least, size * blocks // max(snapshot.size, 1))))
+        fitting = size * blocks // max(snapshot.size, 1)
+        if source in self.lazy:  # its window counts bytes as they are read, since no others are known
+            fitting = size // self.lazy[source].counter.extents.block_bytes
+        return max(1, min(blocks, max(least, fitting)))
 
     def window_bytes(self, source: int, window: int) -> int:
         """That the windows of all its members hold together."""
         snapshot = self.snapshots[source]
+        if source in self.lazy:
+            return min(max(window, 1) * snapshot.largest_block, snapshot.size)
         blocks = min(math.ceil(max(window, 1) * self.windows_at_once[source]), len(snapshot.block_samples))
         return blocks * snapshot.size // max(len(snapshot.block_samples), 1)
 
@@ -170,7 +192,7 @@ class ScannedRecipe:
         return self.sources[source].shuffle.window == "all" and self.snapshots[source].is_mappable
 
     def sample_bytes(self, source: int) -> int:
-        return max(1, self.snapshots[source].size // max(self.snapshots[source].samples, 1))
+        return self.snapshots[source].sample_bytes
 
     def sample_size(self, leaf: int) -> float:
         """What one sample counts for in shares."""
@@ -196,7 +218,9 @@ class ScannedRecipe:
     def read(self, source: int, block: int, columns: pa.Schema, packing_key: int | None) -> Iterator[pa.RecordBatch]:
         """A block's samples, with those of `columns` that its source has."""
         snapshot, pack, withheld = self.snapshots[source], self.snapshots[source].reader.pack, self.withheld[source]
-        number = int(snapshot.block_numbers[block])
+        number = snapshot.number_of(block)
+        if withheld and source in self.lazy:
+            check_named_bytes(self.lazy[source], block, withheld)
         if pack is None:
             own = set(snapshot.schema.names)
             schema = pa.schema(field for field in columns if field.name in own)
@@ -220,7 +244,7 @@ class ScannedRecipe:
         names = (
             (snapshot.token_column or "", *snapshot.companions) if self.recipe.pack else tuple(snapshot.schema.names)
         )
-        for ids, arrays in snapshot.reader.rows(int(snapshot.block_numbers[block]), names, mapped):
+        for ids, arrays in snapshot.reader.rows(snapshot.number_of(block), names, mapped):
             yield ids, pa.RecordBatch.from_arrays(arrays, names)
 
     @cached_property

@@ -9,6 +9,9 @@ from dataclasses import replace
 from fractions import Fraction
 
 from riffle import CheckpointError, RecipeError
+from riffle_server.catalog.catalog import DataChanged
+from riffle_server.order.constants import UNCOUNTED
+from riffle_server.order.lazy import Entry, Round
 from riffle_server.order.steps import Mark
 from riffle_server.order.timeline import LAST_SLOT, Phase, Rules
 from riffle_server.recipe.values import ScheduleEntry
@@ -44,7 +47,8 @@ class Seeker:
         with within_reach():
             return StreamState(run_order, run_order.origin, run_order.anchor_at(run_order.origin, False))
 
-    def resume(self, geometry: Geometry, saved: Saved, seed: int | None = None) -> StreamState:
+    def resume(self, geometry: Geometry, saved: Saved, seed: int | None = None, strict: bool = False) -> StreamState:
+        """`strict` is for a stream that reconnects: no lazy source then starts a new pass for `accept_changes`."""
         message, recipe = saved.message, self.scanned_recipe.recipe
         saved.check_stream(recipe, self.scanned_recipe.split, self.scanned_recipe.evaluation)
         if seed is None and recipe.seed != message.recipe_seed:
@@ -54,7 +58,15 @@ class Seeker:
                 f"the checkpoint was made with seed {message.seed}, not {seed}. Use that seed, or start afresh."
             )
         saved.check_phase()
-        return self._go_on(geometry, saved, accepted_changes(self.scanned_recipe, self._members, saved))
+        changes = accepted_changes(self.scanned_recipe, self._members, saved)
+        stream = self._go_on(geometry, saved, changes)
+        if not (changed := stream.run_order.lazy.with_other_blocks(stream.mark)):
+            return stream
+        for lazy in (stream.run_order.lazy.sources[index] for index in changed):
+            if strict or "data" not in recipe.accept_changes:
+                raise DataChanged(lazy.source, lazy.difference, "Restore its files")
+            changes.warnings.append(f"The data of {lazy.source.name} has changed, so a new pass of it starts.")
+        return self._go_on(geometry, saved, replace(changes, new_data=[*changes.new_data, *changed]))
 
     def reweight(self, geometry: Geometry, stream: StreamState, weights: Mapping[str, Fraction]) -> StreamState:
         if self.scanned_recipe.evaluation:
@@ -73,7 +85,10 @@ class Seeker:
             else:
                 start = stream.mark if step >= stream.mark.step else _earliest(stream)
             found = run_order.steps.seek(start, step) if step >= start.step else None
-        if found is None or run_order.steps.slot(found) < found.phase.start:
+        is_described = found is not None and run_order.steps.slot(found) >= found.phase.start
+        if found and is_described and run_order.lazy and step < stream.mark.step:
+            found = _with_earlier_rounds(stream, found)
+        if found is None or not is_described:
             raise CheckpointError(
                 f"step {step:,} lies before a change of weights, sources or global batch (the last one that was asked "
                 f"for came at step {stream.anchor.step:,}), and the checkpoint no longer describes it. Use an "
@@ -120,6 +135,9 @@ class Seeker:
             mark = replace(mark, phase=run_order.timeline.settled(_next_phase(saved, changes, rules)))
         elif run_order.timeline.stretch(mark.phase).end <= saved.slot:
             raise contradiction()
+        mark = replace(mark, rounds=_rounds(saved, changes, run_order, mark))
+        if not run_order.lazy.can_reach(mark):
+            raise contradiction()
         same_steps = (anchor.global_batch, anchor.drop_last) == (run_order.steps.global_batch, geometry.drop_last)
         with within_reach():
             mark = run_order.steps.settled(mark)
@@ -150,6 +168,24 @@ def _next_phase(saved: Saved, changes: Changes, rules: Rules) -> Phase:
         lap_position=phase.lap_position if same_lap else mark.epoch_position,
         lap_drawn=tuple(lap_drawn),
     )
+
+
+def _rounds(saved: Saved, changes: Changes, run_order: RunOrder, mark: Mark) -> tuple[Round | None, ...]:
+    """A lazy source that is new, or has new data, starts a pass. One that is removed keeps its round."""
+    rounds = [*saved.mark.rounds, *[None] * (len(changes.members) - len(saved.mark.rounds))]
+    for index in (*changes.new_data, *range(len(saved.rules.sizes), len(rounds))):
+        start, before = mark.phase.drawn[index], rounds[index]
+        number = before.oldest.number + (before.start < before.stop) if before else start // UNCOUNTED
+        rounds[index] = Round(Entry(number), start, start) if index in run_order.lazy.sources else None
+    return tuple(rounds) if any(rounds) else ()
+
+
+def _with_earlier_rounds(stream: StreamState, found: Mark) -> Mark | None:
+    """Rounds only go forward. So going back past them means counting from the start, where that is known."""
+    near = replace(found, rounds=stream.mark.rounds)
+    if stream.run_order.lazy.can_reach(near):
+        return near
+    return None if stream.anchor.order_changed else replace(found, rounds=stream.run_order.origin.rounds)
 
 
 def _earliest(stream: StreamState) -> Mark:

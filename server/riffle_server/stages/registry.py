@@ -6,6 +6,7 @@ from typing import Any
 from riffle_server.stages.base import Stage
 
 _NAMES = (
+    "scan:ScanStage",
     "splits:SplitsStage",
     "where:WhereStage",
     "limit:LimitStage",

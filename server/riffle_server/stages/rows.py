@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +36,8 @@ class SourceShards(NamedTuple):
     names: Sequence[str]
     paths: Sequence[str]
     rows: Sequence[int]
+    by_byte: frozenset[int] = frozenset()  # shards whose rows are numbered by their first bytes, as a lazy scan has it
+    rows_at: Callable[[int, Ints], Ints] | None = None  # of other shards: the rows that start at these bytes, or -1
 
 
 _SLICE_BYTES = 2 << 20

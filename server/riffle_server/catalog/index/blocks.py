@@ -36,6 +36,10 @@ class Blocks:
         ]
 
 
+_NO_COUNTS, _NO_EDGES = np.empty(0, np.int64), np.zeros(1, np.int64)
+NO_BLOCKS = Blocks(_NO_COUNTS.reshape(0, len(Part._fields)), _NO_EDGES, _NO_EDGES, *[_NO_COUNTS] * 4)
+
+
 def join_parts(
     shards: Sequence[ShardParts], measures: Sequence[Measure], pack: Pack | None, members: int = 1
 ) -> Blocks:

@@ -46,6 +46,23 @@ def first_row_ids(parts: PartRows, blocks: Blocks) -> Ints:
     return np.where(in_each_block(blocks, ~(parts.is_run & follows)) == 0, parts.starts[blocks.edges[:-1]], -1)
 
 
+class FirstRowIds:
+    """Those of the blocks of all sources, indexed as an array is. A lazy source lists none: all its are -1."""
+
+    def __init__(self, of_sources: Sequence[Ints], first_blocks: Ints) -> None:
+        self._ids, self._first_blocks = np.concatenate([*of_sources, [-1]]), first_blocks
+        self._edges = np.cumsum([0, *map(len, of_sources)])
+        self._lists_all = self._edges[-1] == first_blocks[-1]
+
+    def __getitem__(self, blocks: Ints) -> Ints:
+        if not self._lists_all:
+            sources = self._first_blocks.searchsorted(blocks, "right") - 1
+            places = blocks - self._first_blocks[sources] + self._edges[sources]
+            blocks = np.where(places < self._edges[sources + 1], places, -1)
+        ids: Ints = self._ids[blocks]
+        return ids
+
+
 def in_each_block(blocks: Blocks, of_parts: Ints | Mask) -> Ints:
     """The sum over each block's parts."""
     return np.diff(np.append(0, np.cumsum(of_parts))[blocks.edges])

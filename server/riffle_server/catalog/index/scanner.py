@@ -18,6 +18,7 @@ from riffle_server.catalog.index.sequences import count_sequences
 from riffle_server.catalog.index.shards import ScannedShard, ScanTask
 from riffle_server.catalog.index.snapshot import BlockReader, Snapshot
 from riffle_server.catalog.index.survey import ShardSurvey
+from riffle_server.catalog.lazy.waiting import Threads
 from riffle_server.catalog.listing.listing import ListedShard
 from riffle_server.catalog.runners.tasks import Progress, Runner, ThreadRunner
 from riffle_server.formats.base import TokenFormat
@@ -38,6 +39,7 @@ class Selection:
     dealt: str | None  # the split's name in `splits`, if it is only a part of these files
     is_train_files: bool
     loaded: Mapping[str, Loaded]  # by the key of each stage that reads files of its own
+    lazy_threads: Threads | None = None  # if it is scanned lazily: those that count its blocks
 
 
 class Scanner:

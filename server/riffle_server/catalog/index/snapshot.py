@@ -19,6 +19,7 @@ from riffle_server.catalog.index.members import Members, taken
 from riffle_server.catalog.index.parts import Part, ShardParts
 from riffle_server.catalog.index.pieces import PieceReader
 from riffle_server.catalog.index.row_ids import PartRows, part_rows
+from riffle_server.catalog.listing.listing import ListedShard
 from riffle_server.formats.base import TokenFormat
 from riffle_server.order.keys import Ints
 from riffle_server.recipe.values import Pack
@@ -94,7 +95,7 @@ class BlockReader:
         of_rows, (_, numbers, rows) = np.concatenate(found), members.entries
         order, entries = np.argsort(of_rows, kind="stable"), members.in_block(block)
         if not np.array_equal(of_rows[order], np.repeat(numbers[entries], rows[entries])):
-            path = self.path(self.blocks.parts_of(block)[0][0])
+            path = self.path_of_block(block)
             raise DataError(f"{path} no longer has the values or lengths that its scan found. Restore the file.")
         return batches, order
 
@@ -126,6 +127,10 @@ class BlockReader:
 
     def path(self, shard: int) -> str:
         return self.pieces.open(self.shards[shard].shard).file.path
+
+    def path_of_block(self, block: int) -> str:
+        """That of its first shard."""
+        return self.path(self.blocks.parts_of(block)[0][0])
 
     def _documents(self, number: int, part: Part) -> Documents:
         shard = self.shards[number]
@@ -194,6 +199,28 @@ class Snapshot:
         """None where they were not counted."""
         return int(self.reader.blocks.tokens.sum()) if self.token_column else None
 
+    @property
+    def block_count(self) -> int:
+        return len(self.block_samples)
+
+    def number_of(self, block: int) -> int:
+        """As `reader` knows it."""
+        return int(self.block_numbers[block])
+
+    def samples_in(self, block: int) -> int:
+        return int(self.block_samples[block])
+
+    def bytes_in(self, block: int) -> int:
+        return int(self.block_bytes[block])
+
+    @cached_property
+    def largest_block(self) -> int:
+        return int(self.block_bytes.max(initial=0))
+
+    @cached_property
+    def sample_bytes(self) -> int:
+        return max(1, self.size // max(self.samples, 1))
+
     @cached_property
     def block_bytes(self) -> Ints:
         return self.reader.blocks.sizes[self.block_numbers]
@@ -206,13 +233,17 @@ class Snapshot:
     def schema(self) -> pa.Schema:
         return self.reader.pieces.pipeline.schema
 
+    @cached_property
+    def listed(self) -> tuple[ListedShard, ...]:
+        return tuple(each.shard.listed for each in self.reader.shards)
+
     @property
     def shard_count(self) -> int:
-        return len(self.reader.shards)
+        return len(self.listed)
 
     @cached_property
     def is_local(self) -> bool:
-        return all(remote_protocol(each.shard.listed.file.path) is None for each in self.reader.shards)
+        return all(remote_protocol(each.file.path) is None for each in self.listed)
 
     @cached_property
     def is_mappable(self) -> bool:
@@ -255,4 +286,9 @@ class Snapshot:
 
     @property
     def revision(self) -> bytes:
-        return self.reader.shards[0].shard.listed.revision
+        return self.listed[0].revision
+
+    @property
+    def identity(self) -> str:
+        """What servers compare, to know that they have the same data."""
+        return self.fingerprint.hex()

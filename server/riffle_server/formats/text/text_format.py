@@ -50,7 +50,7 @@ class TextFormat(Format):
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
         self._encoding = self._parse_encoding()
-        self._max_window = self._parse_max_window()
+        self.max_window = self._parse_max_window()
 
     @abstractmethod
     def scan_text(self, text: TextFile) -> TextScan: ...
@@ -69,7 +69,7 @@ class TextFormat(Format):
         except WrongEncoding:
             if self._encoding or not self.may_be_windows_1252:
                 raise
-            chunks = Content(shard.file, max_window=self._max_window)
+            chunks = Content(shard.file, max_window=self.max_window)
             if any(_NOT_WESTERN.search(chunk) or not detect_encoding(chunk) for chunk in chunks):
                 raise
         scan = self._scan(shard, "cp1252")
@@ -88,7 +88,7 @@ class TextFormat(Format):
             raise DataError(f"{path} has changed since it was scanned: {piece.rows} rows are now {rows}. Restore it.")
 
     def _scan(self, shard: Shard, encoding: str | None) -> Scan:
-        text = TextFile(shard.file, encoding, self._max_window)
+        text = TextFile(shard.file, encoding, self.max_window)
         if self.as_released and text.content.compression in ("bz2", "xz"):  # so that a run that skipped it still does
             raise Ambiguous(f"{text.path} is compressed with xz or bzip2, which 1.0 did not read. Start a new run.")
         schema, pieces, details, warnings = self.scan_text(text)
@@ -101,7 +101,7 @@ class TextFormat(Format):
     def _runs_of(self, shard: Shard, scan: Scan, piece: Piece) -> Iterator[pa.Buffer]:
         encoding = scan.details["encoding"]
         if "skip" in scan.details:
-            text = TextFile(shard.file, encoding, self._max_window)
+            text = TextFile(shard.file, encoding, self.max_window)
             text.skip(scan.details["skip"])
             yield from (pa.py_buffer(run.data) for run in self.runs(text, scan.details))
         else:

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from typing import TypeVar
@@ -82,7 +83,7 @@ class Opener:
             {normal_name(name): size for name, size in request.batch_sizes.items()},
         )
         seed = request.seed if request.HasField("seed") else None
-        stream = seeker.resume(geometry, saved, seed) if saved else seeker.start(geometry, seed)
+        stream = seeker.resume(geometry, saved, seed, bool(request.identity)) if saved else seeker.start(geometry, seed)
         match request.WhichOneof("move"):
             case "seek_step":
                 stream = seeker.seek(stream, request.seek_step)
@@ -95,7 +96,7 @@ class Opener:
             self._known.setdefault((scope, seeker.scanned_recipe.identity), seeker)
             self._used_at[seeker] = time.monotonic()
         self._blocks.block_set(stream.run_order)
-        return stream
+        return replace(stream, mark=stream.run_order.lazy.counted(stream.mark))
 
     def forget_idle(self) -> None:
         """Lets go of scanned recipes, and their blocks, that no stream has used for a while."""

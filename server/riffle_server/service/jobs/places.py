@@ -123,6 +123,11 @@ def _sources(consumer: Consumer) -> list[pb.SourceStatus]:
 
     asked, delivered = shares(mark.phase.weighting.weights), shares((run_order.drawn(mark) - mark.phase.drawn).tolist())
     return [
-        pb.SourceStatus(name=sendable(leaf.name), samples=leaf.samples, share_asked=a, share_delivered=d)
+        pb.SourceStatus(
+            name=sendable(leaf.name),
+            samples=leaf.samples * (leaf.source not in scanned.lazy),
+            share_asked=a,
+            share_delivered=d,
+        )
         for leaf, a, d in zip(scanned.leaves, asked, delivered, strict=True)
     ]

@@ -99,7 +99,7 @@ def _sources(job: Report) -> _Markup:
             _bar(each["share_delivered"] / scale, each["share_asked"] / scale),
             f"{each['share_delivered']:.1%}",
             f"{each['share_asked']:.1%}",
-            f"{each['passes']:,.2f}",
+            "-" if each["passes"] is None else f"{each['passes']:,.2f}",
         ]
         for each in largest
     ]

@@ -99,7 +99,7 @@ def _job(job: pb.JobStatus) -> Report:
         for each in job.consumers
     ]
     sources = [
-        _fields(source) | {"passes": drawn / max(source.samples, 1)}
+        _fields(source) | {"passes": drawn / source.samples if source.samples else None if drawn else 0.0}
         for source, drawn in zip(job.sources, job.places[lead.place].drawn, strict=True)
     ]
     report = _fields(job, "recipe", "job", "split", "evaluation", "world_size") | {
@@ -116,8 +116,13 @@ def _job(job: pb.JobStatus) -> Report:
 
 
 def _place(job: pb.JobStatus, place: pb.Place) -> Report:
+    def within_pass(drawn: int, size: int) -> Report:
+        """A lazy source has no size. Its offset counts all that it has given."""
+        number, offset = divmod(drawn, size) if size else (None if drawn else 0, drawn)
+        return {"pass": number, "offset": offset}
+
     sources = [
-        {"name": source.name, "pass": drawn // max(source.samples, 1), "offset": drawn % max(source.samples, 1)}
+        {"name": source.name} | within_pass(drawn, source.samples)
         for source, drawn in zip(job.sources, place.drawn, strict=True)
     ]
     return _fields(place, "step", "position", "epoch") | {"sources": sources}

@@ -15,6 +15,8 @@ import numpy as np
 
 from riffle import RecipeError, RiffleError, Unavailable
 from riffle.v1 import riffle_pb2 as pb
+from riffle_server.catalog.lazy.waiting import once_counted
+from riffle_server.catalog.runners.tasks import Progress
 from riffle_server.delivery.producer import SpanProducer
 from riffle_server.delivery.replicas import ReplicaAssignment
 from riffle_server.delivery.spans import ConsumerId
@@ -192,7 +194,8 @@ class ReadCall:
         if seeker is None:
             scan = opener.scan(job, recipe, request, saved)
             seeker = await self._replies.with_heartbeat(scan.result(), scan.progress)
-        stream = await self._quickly(partial(opener.seek, job.scope, seeker, request, saved))
+        seek, progress = partial(opener.seek, job.scope, seeker, request, saved), Progress()
+        stream = await self._replies.with_heartbeat(once_counted(seek, opener.quickly, progress), progress)
         job.seekers.setdefault(reading_of(request), seeker)
         return job, stream, warnings
 
@@ -216,6 +219,9 @@ class ReadCall:
     async def _send_spans(self, consumer: Consumer, producer: SpanProducer[Delivery], packager: Packager) -> None:
         gathering: asyncio.Future[Delivery] | None = None
         warns = not consumer.consumer_id.rank and not consumer.consumer_id.worker
+        # What lazy sources meet in mid-run, such as damage that is skipped, and how much of it has been sent.
+        met = [each.counter.warnings for each in consumer.run_order.scanned_recipe.lazy.values()] if warns else []
+        sent = [0] * len(met)
         try:
             while True:
                 match await self._next_event():
@@ -229,6 +235,10 @@ class ReadCall:
                         if warns and self._state.blocks.is_full:
                             warns = False
                             await self._replies.send(warning=_CACHE_IS_FULL)
+                        for number, warnings in enumerate(met):
+                            for warning in warnings[sent[number] :]:
+                                sent[number] += 1
+                                await self._replies.send(warning=sendable(warning))
                         await self._deliver(delivery)
         finally:
             abandon(gathering)
@@ -262,7 +272,7 @@ def _describe(stream: StreamState) -> pb.Opened:
             more_keys=[subset.key for subset in leaf.subsets[1:]],
             shards=scanned_recipe.snapshots[leaf.source].shard_count,
             rows=leaf.rows,
-            samples=leaf.samples,
+            samples=0 if leaf.source in scanned_recipe.lazy else leaf.samples,
             tokens=leaf.tokens,
             sample_size=scanned_recipe.sample_size(number),
         )

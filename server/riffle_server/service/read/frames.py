@@ -78,7 +78,7 @@ class Packager:
         return Delivery(frames, payload, span.before, samples, size)
 
     def _new_checkpoint(self, after: Mark, ends_epoch: bool) -> checkpoint_pb2.Checkpoint | None:
-        if not ends_epoch and after.phase == self._last_sent.phase:
+        if not ends_epoch and (after.phase, after.rounds) == (self._last_sent.phase, self._last_sent.rounds):
             return None
         self._last_sent = after
         return self._run_order.checkpoint(after, self._anchor)

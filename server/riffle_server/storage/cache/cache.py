@@ -73,23 +73,23 @@ class Cache:
                 return True
         return bool(self._ask_shared(lambda store: store.has(("cache", kind, key))))
 
-    def get(self, kind: str, key: str) -> bytes | None:
+    def get(self, kind: str, key: str, *, share: bool = True) -> bytes | None:
         name = _name(kind, key)
         data = self._get_local(name)
-        if data is None:
+        if data is None and share:
             data = self._ask_shared(lambda store: store.get(("cache", kind, key)))
             if data is not None:
                 self._put_local(name, data)
         return data
 
-    def put(self, kind: str, key: str, data: bytes) -> bool:
-        """Whether it was stored anywhere."""
+    def put(self, kind: str, key: str, data: bytes, *, share: bool = True) -> bool:
+        """Whether it was stored anywhere. Without `share` it stays on this machine."""
 
-        def share(store: Store) -> bool:
+        def put_shared(store: Store) -> bool:
             store.put(("cache", kind, key), data, durable=False)
             return True
 
-        return any([self._put_local(_name(kind, key), data), self._ask_shared(share)])
+        return any([self._put_local(_name(kind, key), data), share and self._ask_shared(put_shared)])
 
     @contextlib.contextmanager
     def reserving(self, size: int) -> Iterator[None]:

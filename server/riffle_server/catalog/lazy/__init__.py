@@ -1,0 +1,1 @@
+"""`scan: lazy`: a source is cut into extents by its listing alone, and its blocks are counted as they are needed."""
