@@ -5,6 +5,7 @@ Each uses Riffle and one extra, and nothing else.
 
 import json
 import re
+import runpy
 import sys
 from pathlib import Path
 from subprocess import run
@@ -63,6 +64,36 @@ def delta():
     deltalake.DeltaTable("table").delete("id = 2")
     with riffle.Stream("table", 10) as stream:
         assert [sorted(batch["id"]) for batch in stream] == [[1, 3]]
+
+
+def zarr():
+    import zarr
+
+    zarr.create_array("rows.zarr", shape=(3,), dtype="i8")[:] = [1, 2, 3]
+    with riffle.Stream("rows.zarr", 10, evaluation=True) as stream:
+        assert [batch["array"].tolist() for batch in stream] == [[1, 2, 3]]
+
+
+def lance():
+    import lance
+
+    lance.write_dataset(pa.table({"id": [1, 2, 3]}), "table.lance").delete("id = 2")
+    with riffle.Stream("table.lance", 10, evaluation=True) as stream:
+        assert [batch["id"].tolist() for batch in stream] == [[1, 3]]
+
+
+def tfrecord():
+    write = runpy.run_path(Path(__file__).parents[1] / "support" / "record_files.py")
+    Path("rows.tfrecord").write_bytes(write["framed"](write["example"]({"id": number}) for number in (1, 2)))
+    with riffle.Stream("rows.tfrecord", 10, evaluation=True) as stream:
+        assert [batch["id"].tolist() for batch in stream] == [[1, 2]]
+
+
+def array_record():
+    write = runpy.run_path(Path(__file__).parents[1] / "support" / "record_files.py")
+    write["write_array_record"]("rows.array_record", [write["example"]({"id": number}) for number in (1, 2)])
+    with riffle.Stream("rows.array_record", 10, evaluation=True) as stream:
+        assert [batch["id"].tolist() for batch in stream] == [[1, 2]]
 
 
 def plot():

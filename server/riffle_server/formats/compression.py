@@ -33,7 +33,7 @@ _MARKS = {
     rb"\xfd7zXZ\0": "xz",
 }
 # zstd cannot bound its output, so its input is bounded: this much expands to 128 MiB at most, and gzip's to 33.
-_FEED_BYTES = {"zstd": 4 << 10, "gzip": 32 << 10}
+_FEED_BYTES = {"zstd": 4 << 10, "gzip": 32 << 10, "zlib": 32 << 10}
 
 
 class Content:
@@ -49,7 +49,7 @@ class Content:
         max_window: int = MAX_WINDOW,
         with_digest: bool = False,
     ) -> None:
-        """Only a plain file can be entered at a `start`. Brotli and Snappy have no mark, and must be named."""
+        """Only a plain file can be entered at a `start`. Brotli, Snappy and zlib have no mark, and must be named."""
         self.position = self._stored_position = start
         self._file, self._request_bytes, self._max_window = file, request_bytes, max_window
         self._with_digest, self._checksum = with_digest, 0
@@ -131,6 +131,7 @@ class Content:
         zstd = zstandard.ZstdDecompressor(max_window_size=self._max_window)
         new_part: Any = {
             "gzip": lambda: zlib.decompressobj(wbits=31),
+            "zlib": zlib.decompressobj,
             "zstd": zstd.decompressobj,
             "bz2": bz2.BZ2Decompressor,
             "xz": lzma.LZMADecompressor,

@@ -20,6 +20,7 @@ from riffle_server.formats.base import Format, Piece, Scan, Shard, TokenFormat
 from riffle_server.formats.schema import conform, join_schemas
 from riffle_server.storage.access import Storage
 from riffle_server.storage.files import File, FileChanged, FileInfo
+from riffle_server.storage.shard_folder import ShardFolder, ShardFolderInfo
 
 MAX_DETAILS_BYTES = 1 << 20
 Row = Mapping[str, Any]
@@ -35,18 +36,7 @@ def check_format(format: Format, path: str | os.PathLike[str], expected_rows: It
     Rows are dicts of Python values or NumPy arrays; a key that is left out means null. The file is never changed.
     """
     storage, location = Storage(), os.path.abspath(path)  # noqa: PTH100 (resolving links could change the suffix)
-    found = {role: storage.stat(other) for role, other in {**format.companions(location), "": location}.items()}
-    files = {role: storage.file(info) for role, info in found.items() if info}
-    _require("" in files, f"there is no file at {location}")
-    contents = {role: (os.path.basename(file.path), file.read(0, file.size)) for role, file in files.items()}  # noqa: PTH119
-
-    def copy(fault: _Fault | None = None, size: int | None = None) -> Shard:
-        copies: dict[str, File] = {
-            role: _Copy(name, data[: None if role else size], fault) for role, (name, data) in contents.items()
-        }
-        return Shard(copies.pop(""), copies)
-
-    shard = Shard(files.pop(""), files)
+    shard, copy = (_folder if storage.is_folder(location) else _files)(format, storage, location)
     scan = format.scan(shard)
     _check_scan(scan)
     pieces = [scan.piece(index) for index in range(len(scan.pieces))]
@@ -64,7 +54,39 @@ def check_format(format: Format, path: str | os.PathLike[str], expected_rows: It
             lengths = [len(row["input_ids"]) for row in part]
             _require(format.lengths(shard, scan, piece).tolist() == lengths, "`lengths` disagrees with `read`")
     _check_faults(format, copy, scan, pieces)
-    _check_cuts(format, copy, shard.file.size)
+    _check_cuts(format, copy)
+
+
+def _files(format: Format, storage: Storage, location: str) -> tuple[Shard, Callable[..., Shard]]:
+    """The shard, and what makes copies of it: with a fault, or with a file cut to the size that `cut` gives."""
+    found = {role: storage.stat(other) for role, other in {**format.companions(location), "": location}.items()}
+    files = {role: storage.file(info) for role, info in found.items() if info}
+    _require("" in files, f"there is no file at {location}")
+    contents = {role: (os.path.basename(file.path), file.read(0, file.size)) for role, file in files.items()}  # noqa: PTH119
+
+    def copy(fault: _Fault | None = None, cut: Callable[[int], int] = int) -> Shard:
+        copies: dict[str, File] = {
+            role: _Copy(name, data if role else data[: cut(len(data))], fault)
+            for role, (name, data) in contents.items()
+        }
+        return Shard(copies.pop(""), copies)
+
+    return Shard(files.pop(""), files), copy
+
+
+def _folder(format: Format, storage: Storage, location: str) -> tuple[Shard, Callable[..., Shard]]:
+    """As `_files`, for a folder that is one shard. It is the largest file that is cut."""
+    members = {info.path[len(location) + 1 :]: info for info in storage.walk(location)}
+    contents = {name: storage.file(info).read(0, info.size) for name, info in members.items()}
+    largest = max(contents, key=lambda name: len(contents[name]))
+
+    def copy(fault: _Fault | None = None, cut: Callable[[int], int] = int) -> Shard:
+        cut_contents = contents | {largest: contents[largest][: cut(len(contents[largest]))]}
+        copies = {name: _Copy(f"folder/{name}", data, fault) for name, data in cut_contents.items()}
+        info = ShardFolderInfo.of("contract://copy/folder", {name: file.info for name, file in copies.items()})
+        return Shard(ShardFolder(info, {file.info: file for file in copies.values()}.__getitem__))
+
+    return Shard(ShardFolder(ShardFolderInfo.of(location, members), storage.file)), copy
 
 
 @dataclass(slots=True)
@@ -197,10 +219,10 @@ def _check_faults(format: Format, copy: Callable[..., Shard], scan: Scan, pieces
             )
 
 
-def _check_cuts(format: Format, copy: Callable[..., Shard], size: int) -> None:
+def _check_cuts(format: Format, copy: Callable[..., Shard]) -> None:
     """Some formats cannot tell that they were cut short, so valid rows are allowed too."""
-    for kept in sorted({0, min(size, 1), min(size, 9), size // 3, size * 3 // 5, max(size - 1, 0)}):
-        shard = copy(size=kept)
+    for share, more in ((0, 0), (0, 1), (0, 9), (1 / 3, 0), (3 / 5, 0), (1, -1)):
+        shard = copy(cut=lambda size, share=share, more=more: max(min(int(size * share) + more, size), 0))
         try:
             scan = format.scan(shard)
             for index in range(len(scan.pieces)):
@@ -209,4 +231,4 @@ def _check_cuts(format: Format, copy: Callable[..., Shard], size: int) -> None:
             paths = [file.path for file in (shard.file, *shard.companions.values())]
             _require(any(path in str(error) for path in paths), f"an error must name the file, unlike: {error}")
         except Exception as error:
-            raise BrokenContract(f"the file cut to {kept} bytes must give a DataError, not {error!r}") from error
+            raise BrokenContract(f"a file that is cut short must give a DataError, not {error!r}") from error

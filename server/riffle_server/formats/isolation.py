@@ -14,7 +14,7 @@ from typing import TypeVar
 import pyarrow as pa
 
 from riffle_server.formats.base import Format, Piece, Scan, Shard, TokenFormat
-from riffle_server.formats.registry import BUILT_IN, find_format
+from riffle_server.formats.registry import find_format, is_built_in
 from riffle_server.recipe.values import FormatChoice
 from riffle_server.workers.pool import POOL
 
@@ -40,7 +40,7 @@ def row_bytes_in_memory() -> int:
 
 
 def scan_shard(choice: FormatChoice, shard: Shard, for_packing: bool) -> Scan:
-    if choice.name in BUILT_IN:
+    if is_built_in(choice.name):
         try:
             return _try_here(lambda: _scan(choice, shard, for_packing, POOL.budget))
         except _MoveToWorker:
@@ -53,7 +53,7 @@ def read_piece(
 ) -> Iterator[pa.RecordBatch]:
     """`reader` is the format of `choice`. Views of a `mapped` file can only be made in this process."""
     given = 0
-    if mapped or choice.name in BUILT_IN:
+    if mapped or is_built_in(choice.name):
         try:
             batches = _try_here(lambda: iter(reader.read(shard, scan, piece, columns)))
             while (batch := _try_here(lambda: next(batches, None))) is not None:

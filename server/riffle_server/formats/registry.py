@@ -17,6 +17,10 @@ from riffle_server.storage.files import File
 
 PLUGIN_GROUP = "riffle.formats"
 _MDS_ENDINGS = ("", ".gz", ".gzip", ".zst", ".zstd", ".bz2", ".br", ".snappy")
+_TFRECORD_SUFFIXES = tuple(
+    f".{stem}{end}" for stem in ("tfrecord", "tfrecords", "tfrec") for end in ("", ".gz", ".zlib")
+)
+_SHARD_NUMBER = re.compile(r"(\.(?:tfrecords?|array_record))-[0-9]+-of-[0-9]+(?=(\.gz)?$)")  # as TFDS writes it
 
 
 def _or_compressed(*suffixes: str) -> tuple[str, ...]:
@@ -42,7 +46,13 @@ BUILT_IN: Mapping[str, tuple[str, tuple[str, ...]]] = {
     "mds": ("archives.mds:Mds", tuple(f".mds{ending}" for ending in _MDS_ENDINGS)),
     "delta": ("tables.delta:Delta", ()),
     "files": ("loose:Files", ()),
+    "tfrecord": ("records.tfrecord:TfRecord", _TFRECORD_SUFFIXES),
+    "array_record": ("records.array_record:ArrayRecord", (".array_record", ".arrayrecord")),
+    "zarr": ("arrays.zarr:Zarr", ()),
+    "lance": ("tables.lance:Lance", ()),
 }
+# Release 1.0 left these to plug-ins, and one that is installed keeps the name and its suffixes.
+ADDED_FORMATS = ("tfrecord", "array_record", "zarr", "lance")
 _BY_SUFFIX = {suffix: name for name, (_, suffixes) in BUILT_IN.items() for suffix in suffixes}
 _SIGNATURES = (
     ("parquet", rb"PAR[1E]"),
@@ -53,6 +63,7 @@ _SIGNATURES = (
     ("fast_llm", rb"fast_llm_prepared_dataset"),
     ("webdataset", rb".{257}ustar[\x00 ]"),
     ("json", rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"'),
+    ("tfrecord", rb"(?!\x00{4}).{4}\x00{4}.{4}[\n\x12]"),  # a length, its checksum, and how an Example starts
 )
 
 
@@ -80,8 +91,12 @@ def find_format(choice: FormatChoice) -> Format:
     return WithJsonColumns(reader, choice.options)
 
 
+def is_built_in(name: str | None) -> bool:
+    return name in BUILT_IN and not (name in ADDED_FORMATS and name in {*_plugins().classes, *_plugins().faults})
+
+
 def format_class(name: str) -> type[Format]:
-    if name in BUILT_IN:
+    if is_built_in(name):
         module, _, attribute = BUILT_IN[name][0].partition(":")
         found: type[Format] = getattr(importlib.import_module(f"riffle_server.formats.{module}"), attribute)
         return found
@@ -103,10 +118,11 @@ def built_in_suffix(path: str) -> str:
 
 def format_by_name(path: str) -> str | None:
     """The format that a name suggests. A .bin may yet be half of a Megatron pair, and a .npy may be bare tokens."""
-    if suffix := built_in_suffix(path):
-        return _BY_SUFFIX[suffix.lower()]
+    name = _BY_SUFFIX.get(built_in_suffix(_SHARD_NUMBER.sub(r"\1", path)).lower())
+    if name and name not in ADDED_FORMATS:
+        return name
     by_suffix = _plugins().by_suffix
-    return by_suffix.get(_suffix_in(path, by_suffix).lower())
+    return by_suffix.get(_suffix_in(path, by_suffix).lower(), name)
 
 
 def format_by_content(file: File) -> str | None:
@@ -134,7 +150,7 @@ def _plugins() -> _Plugins:
     faults: dict[str, str] = {}
     for entry in sorted(entry_points(group=PLUGIN_GROUP), key=lambda entry: (entry.name, entry.value)):
         name = entry.name.lower()
-        if name in BUILT_IN:
+        if name in BUILT_IN and name not in ADDED_FORMATS:
             continue
         try:
             loaded = entry.load()

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
@@ -22,6 +23,8 @@ WRITTEN_AS_TEXT = b"riffle.written_as_text"
 JSON_TEXT = b"riffle.json"  # field metadata: the column's text is JSON
 # Field metadata: some of its timestamps lie outside the years that nanoseconds reach.
 FAR_TIMES = b"riffle.far_times"
+# Field metadata: its values are stored as lists that all have one item, so they are lists where another side's are.
+MAY_BE_LIST = b"riffle.may_be_list"
 
 Side = tuple[str, pa.Field]  # a column, and the name of the shard or source that has it
 
@@ -101,7 +104,10 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     for field in schema:
         index = own.get_field_index(field.name)
         try:
-            columns.append(convert(batch.column(index) if index >= 0 else pa.nulls(len(batch)), field.type))
+            column = batch.column(index) if index >= 0 else pa.nulls(len(batch))
+            if index >= 0 and _lacks_a_level(own.field(index), field.type):
+                column = _in_lists(pa.concat_arrays([column]))  # Arrow cannot mask a slice
+            columns.append(convert(column, field.type))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
             raise DataError(
                 f"column {field.name!r} is {own.field(index).type} here and cannot become {field.type}, its type "
@@ -140,7 +146,24 @@ def _plain_fields(name: str, schema: pa.Schema) -> Iterable[pa.Field]:
             raise DataError(f"column {field.name!r} of {name}: {error}") from None
 
 
+def _depth(kind: pa.DataType) -> int:
+    return 1 + _depth(kind.value_type) if is_list(kind) else 0
+
+
+def _lacks_a_level(field: pa.Field, other: pa.DataType) -> bool:
+    return MAY_BE_LIST in (field.metadata or {}) and _depth(other) == _depth(field.type) + 1
+
+
+def _in_lists(column: pa.Array) -> pa.Array:
+    """Each innermost value as a list of one."""
+    if is_list(column.type):
+        return pa.ListArray.from_arrays(column.offsets, _in_lists(column.values), mask=column.is_null())
+    return pa.ListArray.from_arrays(np.arange(len(column) + 1, dtype=np.int32), column, mask=column.is_null())
+
+
 def _join_column(column: str, sides: list[Side]) -> pa.Field:
+    deepest = max((field.type for _, field in sides), key=_depth)
+    sides = [(name, it.with_type(pa.list_(it.type)) if _lacks_a_level(it, deepest) else it) for name, it in sides]
     try:
         joined = _join_sides(column, sides)
     except TypeConflict:

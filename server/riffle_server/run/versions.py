@@ -11,7 +11,7 @@ from dataclasses import fields, is_dataclass, replace
 
 from riffle_server.catalog.index.snapshot import Snapshot
 from riffle_server.catalog.listing.listing import ListedShard
-from riffle_server.formats.registry import BUILT_IN
+from riffle_server.formats.registry import is_built_in
 from riffle_server.order.constants import ORDER_VERSION
 from riffle_server.recipe.values import Group, Recipe, Source
 
@@ -61,7 +61,7 @@ def order_version(recipe: Recipe, snapshots: Iterable[Snapshot]) -> int:
 def _was_readable(shard: ListedShard) -> bool:
     name, options = shard.format.name, shard.format.options
     if name not in _VERSION_1_FORMATS:
-        return name not in BUILT_IN  # a plug-in is the same under both
+        return not is_built_in(name)  # a plug-in is the same under both
     is_newly_compressed = name not in ("webdataset", "mds") and shard.name.lower().endswith((".xz", ".bz2"))
     return options.keys() <= set(_VERSION_1_FORMATS[name].split()) and not shard.revision and not is_newly_compressed
 

@@ -15,7 +15,7 @@ from riffle import DataError, RiffleError
 from riffle_server.formats import limits
 from riffle_server.formats.base import Format, Piece, Scan, Shard
 from riffle_server.formats.contract import BrokenContract, check_format
-from riffle_server.formats.registry import BUILT_IN, format_by_name, format_class
+from riffle_server.formats.registry import ADDED_FORMATS, BUILT_IN, format_by_name, format_class
 from riffle_server.storage.access import Storage
 from tests.support import array_files, token_files
 from tests.support.format_reading import read_pieces
@@ -154,7 +154,7 @@ def test_arrays_and_archives_give_the_same_rows_from_s3(tmp_path, s3, name):
 
 def test_no_built_in_format_escapes_the_contract():
     of_folders = {"delta", "files"}  # the contract is about one file
-    assert set(map(format_by_name, WRITERS)) == set(BUILT_IN) - of_folders
+    assert set(map(format_by_name, WRITERS)) == set(BUILT_IN) - of_folders - set(ADDED_FORMATS)  # in their own tests
 
 
 class Sound(Format):

@@ -12,6 +12,9 @@ class Lines(Format):
     suffixes = (".lines",)
     def scan(self, shard): ...
     def read(self, shard, scan, piece, columns): ...
+
+class Records(Lines):
+    suffixes = (".tfrec",)
 """
 
 
@@ -22,7 +25,7 @@ def plugins(tmp_path, monkeypatch):
     package.mkdir()
     (package / "METADATA").write_text("Name: registry-plugin\nVersion: 1\n")
     (package / "entry_points.txt").write_text(
-        "[riffle.formats]\nlines = registry_plugin:Lines\nbroken = absent:Nothing\n"
+        "[riffle.formats]\nlines = registry_plugin:Lines\nbroken = absent:Nothing\nzarr = registry_plugin:Records\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     registry._plugins.cache_clear()
@@ -58,6 +61,11 @@ def test_an_unknown_format_suggests_the_one_meant():
 def test_a_plugin_is_found_by_name_and_suffix_though_another_is_broken(plugins):
     assert registry.find_format(FormatChoice("lines")).suffixes == (".lines",)
     assert registry.format_by_name("/data/x.LINES") == "lines"
+
+
+def test_a_plugin_keeps_a_name_or_suffix_that_was_built_in_after_release_1_0(plugins):
+    assert registry.format_class("zarr").__name__ == "Records"
+    assert [registry.format_by_name(f"/x.{suffix}") for suffix in ("tfrec", "tfrecord")] == ["zarr", "tfrecord"]
 
 
 def test_a_broken_plugin_is_named_with_its_fault(plugins):

@@ -15,10 +15,10 @@ from riffle_server.catalog.index.shards import ScannedShard
 from riffle_server.formats.arrays.side_by_side import suggest_files
 from riffle_server.formats.casting import tensor_shape
 from riffle_server.formats.class_names import CLASSES
-from riffle_server.formats.registry import BUILT_IN
+from riffle_server.formats.registry import is_built_in
 from riffle_server.recipe.values import Source
 
-_ARRAY_FORMATS = ("hdf5", "npy", "npz")  # in tables and JSON, columns ordinarily come and go
+_ARRAY_FORMATS = ("hdf5", "npy", "npz", "zarr")  # in tables and JSON, columns ordinarily come and go
 _MOST_WARNINGS = 20  # of a source's scans, which may each say something else
 
 Shape = tuple[int, ...]
@@ -64,7 +64,7 @@ def _class_names(shards: Sequence[ScannedShard]) -> dict[str, dict[str, str]]:
     """By column, and by each numbering of its classes: an example of that."""
     found: dict[str, dict[str, str]] = defaultdict(dict)
     for shard in shards:
-        if shard.listed.format.name in BUILT_IN:
+        if is_built_in(shard.listed.format.name):
             for column, (shown, numbering) in shard.scan.details.get(CLASSES, {}).items():
                 found[column].setdefault(numbering, f"[{shown}] in {shard.listed.name}")
     return found

@@ -23,6 +23,7 @@ from riffle_server.order.keys import Ints
 from riffle_server.storage.access import Storage, remote_protocol
 from riffle_server.storage.cache.cache import Cache
 from riffle_server.storage.files import File, FileChanged, FileInfo
+from riffle_server.storage.shard_folder import ShardFolder, ShardFolderInfo
 from riffle_server.workers.pool import WorkerFailed
 
 _RECORD_VERSION = 3  # raise it when the cached scans of all formats no longer hold
@@ -57,6 +58,8 @@ class ScannedShard:
 
 
 def open_shard(listed: ListedShard, storage: Storage) -> Shard:
+    if isinstance(listed.file, ShardFolderInfo):
+        return Shard(ShardFolder(listed.file, storage.file))
     return Shard(storage.file(listed.file), {role: storage.file(info) for role, info in listed.companions.items()})
 
 
@@ -146,6 +149,8 @@ def checked_again(shard: ScannedShard, options: Mapping[str, Any]) -> ListedShar
     fix = "Restore it, or resume with `accept_changes: [data]` to start a new pass of its source."
 
     def again(info: FileInfo) -> FileInfo:
+        if isinstance(info, ShardFolderInfo):
+            raise FileChanged(f"a file in shard {storage.file(info).path} has changed since it was scanned. {fix}")
         found = storage.stat(info.path)
         if found is None:
             raise FileChanged(f"shard {storage.file(info).path} has vanished since it was scanned. {fix}")

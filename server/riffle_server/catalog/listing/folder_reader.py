@@ -6,23 +6,30 @@ This is where Riffle follows what files say about each other: a card or a log de
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from riffle import RecipeError
 from riffle_server.catalog.listing.contents import Contents
 from riffle_server.catalog.listing.finder import Found, quoted, relative_to, some
-from riffle_server.catalog.listing.folders import Folder, is_clutter, is_hidden, is_never_data
+from riffle_server.catalog.listing.folders import Folder, is_clutter, is_hidden, is_never_data, may_be_sidecar
 from riffle_server.catalog.listing.layouts import tables
 from riffle_server.catalog.listing.layouts.cards import CARD, Card, Config, files_by_split
 from riffle_server.catalog.listing.layouts.delta import delta_shards
 from riffle_server.catalog.listing.layouts.loose_files import LooseFiles
+from riffle_server.catalog.listing.layouts.shard_folders import (
+    FOLDER_FORMATS,
+    at_version,
+    find_shard_folders,
+    outermost,
+)
 from riffle_server.catalog.listing.manifests import is_named_manifest
 from riffle_server.catalog.listing.patterns import Glob
 from riffle_server.catalog.listing.recognition import Recognizer, UnknownFormat, other_half
 from riffle_server.catalog.listing.split_names import splits_in
-from riffle_server.formats.registry import built_in_suffix, format_by_name, format_class
+from riffle_server.formats.registry import built_in_suffix, format_by_name, format_class, is_built_in
 from riffle_server.recipe.paths import folder_of, last_part, shown
 from riffle_server.recipe.splits import canonical_split
 from riffle_server.recipe.values import Source
@@ -90,6 +97,8 @@ class FolderReader:
             if table != (root, tables.DELTA) or stated not in (None, "delta", "parquet"):
                 raise table.refusal()
             return self._of_delta(root, contents.others, split)
+        if shards := self._shard_folders(contents, watch, root, lambda folder: True):
+            return shards if shards[0].is_named else self._in_splits(shards, root, split)
         self._note_surroundings(root, contents, tables.table_around(self._finder, root))
         folder, shards = self._choose(contents, contents.others.values(), root, split)
         shards = folder.in_splits(shards, root, split)
@@ -102,6 +111,11 @@ class FolderReader:
         table = tables.table_within(self._finder, root, [relative_to(root, file.path) for file in around], watch)
         if not (table and any(file.path.startswith(f"{table.folder}/") for file in files)):
             table = tables.table_around(self._finder, root)
+        names_used = Glob(pattern).names_used
+        if shards := self._shard_folders(
+            contents, watch, path, lambda folder: bool(folder and names_used(folder[:-1]))
+        ):
+            return self._in_splits(shards, path, split, splits_in(pattern))
         self._note_surroundings(path, contents, table)
         folder, shards = self._choose(contents, around, path, split)
         return folder.in_splits(shards, path, split, splits_in(pattern))
@@ -117,7 +131,54 @@ class FolderReader:
             raise RecipeError(f"{shown(shards[0].file.path)} and loose files cannot be one source. Make two.")
         if self.loose:
             shards = self.loose.shards(self._options("files"), not self._source.shuffle.enabled, self._pinned)
-        return shards
+        splits, options = Counter(shard.split or "train" for shard in shards), dict(self._source.format.options)
+        return [
+            at_version(shard, options, self._pinned_version(shard.split, splits), splits[shard.split or "train"] == 1)
+            if shard.format == "lance" and is_built_in("lance")
+            else shard
+            for shard in shards
+        ]
+
+    def _shard_folders(
+        self, contents: Contents, watch: tables.LogWatch, path: str, is_named: Callable[[str], bool]
+    ) -> list[Found]:
+        """Zarr stores or Lance datasets, if they are the data here. Otherwise `contents` loses their files."""
+        stated, root = self._recognizer.stated, contents.root
+        if stated not in (None, *FOLDER_FORMATS):
+            return []
+        found = find_shard_folders(self._finder, root, contents.others, watch.seen, is_named)
+        if not (shards := [shard for shard in found if stated in (None, shard.format)]):
+            if stated and is_built_in(stated):
+                raise RecipeError(f"{shown(path)} holds no folder of format {stated}. Correct `path` or `format`.")
+            return []
+        if not self._corrects(f"the metadata of {shown(shards[0].file.path)}"):
+            return []
+        if len({shard.format for shard in shards}) > 1:
+            raise RecipeError(f"{shown(path)} holds Zarr and Lance. Choose with `format: zarr` or `format: lance`.")
+        folders = {"" if shard.is_named else f"{shard.relative}/" for shard in shards}
+        others = {name: file for name, file in contents.others.items() if outermost(name, folders) is None}
+        data = [name for name, file in others.items() if format_by_name(name) and not may_be_sidecar(name, file)]
+        if stated or not data:
+            return shards
+        contents.others = others
+        self.notes.append(
+            f"Passed over {some([shard.relative for shard in shards], 3)} in {shown(path)}, beside {data[0]}. "
+            f"`format: {shards[0].format}` reads the first, and `format: {format_by_name(data[0])}` the second."
+        )
+        return []
+
+    def _in_splits(
+        self, shards: list[Found], path: str, split: str | None, spelled: set[str] | None = None
+    ) -> list[Found]:
+        contents = Contents(shards[0].root, [shard.file for shard in shards], shards[0].format)
+        return Folder(self._recognizer, contents, (), self.notes).in_splits(shards, path, split, spelled)
+
+    def _pinned_version(self, split: str | None, splits: Collection[str | None]) -> int | None:
+        """The version that a run began with, if it read this one of the source's `splits`."""
+        if not self._pinned:
+            return None
+        asked = canonical_split(self._pinned[0])
+        return self._pinned[1] if (split or "train") == (asked if asked in splits else "train") else None
 
     def _corrects(self, what: str) -> bool:
         """Whether to follow something that release 1.0 did not."""
@@ -181,11 +242,7 @@ class FolderReader:
         if split in self._delta_splits:
             raise RecipeError(f"{shown(root)} is the second Delta table of a split. Give each table a source.")
         self._delta_splits.add(split)
-        version = None
-        if self._pinned:
-            asked = canonical_split(self._pinned[0])
-            if (split or "train") == (asked if asked in self._source.paths else "train"):
-                version = self._pinned[1]
+        version = self._pinned_version(split, self._source.paths)
         return delta_shards(self._finder, root, files, self._source.format.options, version)
 
     def _note_surroundings(self, path: str, contents: Contents, table: tables.LoggedTable | None) -> None:

@@ -24,6 +24,7 @@ from riffle_server.catalog.listing.recognition import (
     unknown_format,
 )
 from riffle_server.catalog.listing.split_names import hub_prefix, splits_in, splits_named
+from riffle_server.formats.registry import ADDED_FORMATS, format_by_name, is_built_in
 from riffle_server.recipe.paths import last_part, shown
 from riffle_server.storage.files import FileInfo
 
@@ -59,6 +60,10 @@ def is_clutter(name: str) -> bool:
 
 def is_never_data(name: str) -> bool:
     return is_clutter(name) or _is_expected(name)
+
+
+def may_be_sidecar(name: str, file: FileInfo) -> bool:
+    return is_never_data(name) or (format_by_name(name) in ("json", "text") and file.size < _SIDECAR_BYTES)
 
 
 class Folder:
@@ -224,6 +229,8 @@ class Folder:
                 subject = f"the files in {shown(self._root)}, such as {unknown[0]}, cannot be told from their names"
                 raise unknown_format(join(self._root, unknown[0]), subject)
         kinds = self._without_sidecars(kinds)
+        # Release 1.0 read the other files of such a folder, and a recipe that did so goes on working.
+        kinds = {kind: it for kind, it in kinds.items() if not (kind in ADDED_FORMATS and is_built_in(kind))} or kinds
         if len(kinds) > 1:
             options = " or ".join(f"`path: {self._pattern(names)}`" for names in list(kinds.values())[:6])
             listed = ", ".join(f"{kind} ({some(names)})" for kind, names in list(kinds.items())[:6])

@@ -7,7 +7,14 @@ from collections.abc import Callable
 from riffle import DataError, RecipeError
 from riffle_server.catalog.listing.finder import Finder, Found
 from riffle_server.formats.base import Format
-from riffle_server.formats.registry import format_by_content, format_by_name, format_class, how_to_name_a_format
+from riffle_server.formats.registry import (
+    ADDED_FORMATS,
+    format_by_content,
+    format_by_name,
+    format_class,
+    how_to_name_a_format,
+    is_built_in,
+)
 from riffle_server.recipe.paths import folder_of, last_part, shown
 from riffle_server.recipe.values import FormatChoice
 from riffle_server.storage.files import FileInfo
@@ -24,13 +31,15 @@ class Recognizer:
         self.finder = finder
         self.stated = choice.name
         self.pairs = choice.name in (None, "megatron")  # whether a .bin and an .idx belong together
-        self._options = choice.options
+        self._options, self._as_released = choice.options, choice.as_released
         self._formats: dict[str, Format] = {}
         self._npy_by_folder: dict[str, str] = {}
 
     def guess(self, file: FileInfo) -> str | None:
         """The format that a file's name gives. Token files pose as .npy, so one of those is read in each folder."""
         name = format_by_name(file.path)
+        if self._as_released and name in ADDED_FORMATS and is_built_in(name):
+            return None
         if name != "npy" or self.stated:
             return name
         folder = folder_of(file.path)

@@ -32,7 +32,7 @@ class Resolver:
 
     def __init__(self, finder: Finder, source: Source, pinned: tuple[str, int] | None) -> None:
         self._finder, self._source = finder, source
-        choice = source.format
+        choice = replace(source.format, as_released=source.as_released)
         self._forced_manifest = choice.name == "manifest"
         if choice.name not in (None, "manifest"):
             format_class(choice.name)

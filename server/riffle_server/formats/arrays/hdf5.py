@@ -22,7 +22,7 @@ from riffle import DataError
 from riffle_server.formats.arrays.hdf5_chunks import list_chunks, read_chunked
 from riffle_server.formats.arrays.hdf5_datasets import Choice, Dataset, find_tables
 from riffle_server.formats.arrays.hdf5_files import load_h5py, with_h5py
-from riffle_server.formats.arrays.named_arrays import names_option
+from riffle_server.formats.arrays.named_arrays import cut_at_chunks, names_option
 from riffle_server.formats.base import VALUES_PER_ROW, VARIES, Format, Piece, Scan, ScanWarning, Shard
 from riffle_server.formats.class_names import CLASSES, describe_classes
 from riffle_server.formats.limits import MAX_ROW_BYTES, READ_BATCH_BYTES
@@ -32,7 +32,6 @@ from riffle_server.formats.tensors import (
     Array,
     arrow_type,
     batch_rows,
-    cut_rows,
     dtype_from_json,
     is_plain_number,
     is_viewable,
@@ -44,7 +43,6 @@ from riffle_server.storage.files import File
 from riffle_server.workers.pool import POOL
 
 GROUP = "__group__"  # the column that names each row's group
-SLIGHT = 8  # a dataset whose rows are this many times smaller than another's has no say in where pieces end
 DECODE_BYTES = 8 * READ_BATCH_BYTES  # the chunks of a larger piece are decoded once for each part of this size
 MAX_SHARED_BYTES = 32 << 20  # decoded chunks of up to this size are kept for the other pieces that they reach into
 _COPIED_SHARE = 1000  # a file counts as mappable if at most one byte in this many is copied
@@ -160,16 +158,12 @@ def _cut(columns: Mapping[str, Dataset], file: File, tables: int) -> list[Piece]
     if not (datasets := list(columns.values())):
         return []
     rows = datasets[0].shape[0]
-    row_bytes = sum(dataset.row_bytes for dataset in datasets)
-    widest = max(dataset.row_bytes for dataset in datasets)
+    arrays, heap_bytes = [(dataset.row_bytes, dataset.chunk_rows) for dataset in datasets], 0
     if rows and any(dataset.dtype.hasobject for dataset in datasets):
         # Variable values lie in heaps of no stated size. They are taken to fill the rest of the file.
-        heap_bytes = max(min(file.size // (rows * tables), MAX_ROW_BYTES) - row_bytes, 0)
-        row_bytes, widest = row_bytes + heap_bytes, max(widest, heap_bytes)
-    steps = [dataset.chunk_rows for dataset in datasets if dataset.row_bytes * SLIGHT >= widest] or [1]
-    common = math.lcm(*steps)
+        heap_bytes = max(min(file.size // (rows * tables), MAX_ROW_BYTES) - sum(size for size, _ in arrays), 0)
     try:
-        return cut_rows(rows, row_bytes, file.size, common if common <= SLIGHT * max(steps) else max(steps))
+        return cut_at_chunks(rows, arrays, file.size, heap_bytes)
     except ValueError as error:
         raise DataError(f"{file.path} cannot be read as HDF5: {error}. Write it again in smaller rows.") from None
 

@@ -8,13 +8,15 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from riffle_server.formats.base import Ambiguous, Format, ScanWarning
+from riffle_server.formats.base import Ambiguous, Format, Piece, ScanWarning
 from riffle_server.formats.options import list_option
+from riffle_server.formats.tensors import cut_rows
 
 Shapes = Mapping[str, tuple[tuple[int, ...], int]]  # by name: the shape, and the bytes of one value
 
 SPLIT_WORD = re.compile(r"(?<![a-z])(?:train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?|eval)(?![a-z])", re.I)
 _MOST_NAMED = 100
+_SLIGHT = 8  # an array whose rows are this many times smaller than another's has no say in where pieces end
 
 
 def names_option(format: Format, option: str) -> list[str]:
@@ -45,7 +47,7 @@ def choose_columns(
 ) -> tuple[list[str], list[ScanWarning]]:
     """The arrays of one length. If there are `names`, `arrays` has only what they ask for.
 
-    `whole` says what holds the arrays: a file, or one of its groups.
+    `whole` says what holds the arrays: a file or one of its groups, where the format can take that for one sample.
     """
     shapes = {name: facts for name, facts in arrays.items() if facts[0]}
     for wanted in names:
@@ -57,23 +59,31 @@ def choose_columns(
     chosen = max(by_length.values(), key=lambda group: _weight(shapes, group), default=[])
     others = [group for group in by_length.values() if group is not chosen]
     parts = "" if names else _parts(list(shapes), option, may_be_groups=option == "datasets" and whole == "file")
-    as_one = f"If each {whole} is one sample, set `sample: {whole}`."
+    as_one = f"If each {whole} is one sample, set `sample: {whole}`." if whole else ""
 
     if others and (names or not all(_is_side_table(shapes, group, chosen) for group in others)):
         lengths = "; ".join(f"{rows:,} rows in {', '.join(group[:5])}" for rows, group in list(by_length.items())[:5])
         fix = parts or f"Name the columns in the format's options, as in {_naming(option, chosen)}. {as_one}"
-        raise Ambiguous(f"the arrays in {path} differ in length: {lengths}. {fix}")
+        raise Ambiguous(f"the arrays in {path} differ in length: {lengths}. {fix}".strip())
     warnings = []
     if left_out := [] if names else sorted(arrays.keys() - set(chosen)):
         text = (
             f"Left out, as not having the columns' number of rows: {_some(left_out)}. To read other arrays or end this "
             f"warning, name the columns in the format's options, as in {_naming(option, chosen or left_out)}. {as_one}"
         )
-        warnings.append(ScanWarning(text, left_out[0]))
+        warnings.append(ScanWarning(text.strip(), left_out[0]))
     if parts:
         text = f"Its arrays are read side by side, as columns. {parts} If they are columns, list them in `{option}`."
         warnings.append(ScanWarning(text))
     return chosen, warnings
+
+
+def cut_at_chunks(rows: int, arrays: Sequence[tuple[int, int]], stored_bytes: int, other_bytes: int = 0) -> list[Piece]:
+    """Pieces that end where chunks do. `arrays` has the bytes of a row and the rows of a chunk, for each."""
+    widest = max(other_bytes, *(row_bytes for row_bytes, _ in arrays))
+    steps = [chunk_rows for row_bytes, chunk_rows in arrays if row_bytes * _SLIGHT >= widest] or [1]
+    common, row_bytes = math.lcm(*steps), other_bytes + sum(row_bytes for row_bytes, _ in arrays)
+    return cut_rows(rows, row_bytes, stored_bytes, common if common <= _SLIGHT * max(steps) else max(steps))
 
 
 def _parts(names: Sequence[str], option: str, may_be_groups: bool) -> str:

@@ -12,11 +12,11 @@ from riffle_server.recipe.paths import folder_of, last_part, shown
 
 DELTA = "a Delta table"
 DELTA_LOG = "_delta_log"
+HIDDEN_MARKS = (".zgroup", ".zarray", "_versions")  # of folders that are one shard
 
 _HIDDEN_LOGS = {
     DELTA_LOG: DELTA,
     ".hoodie": "an Apache Hudi table",
-    "_versions": "a Lance dataset",
     "_spark_metadata": "the output of a Spark stream",
 }
 _VISIBLE_LOGS = (
@@ -58,14 +58,14 @@ class LogWatch:
         self.seen: set[str] = set()
 
     def __call__(self, name: str) -> bool:
-        if name in _HIDDEN_LOGS:
+        if name in _HIDDEN_LOGS or name in HIDDEN_MARKS:
             self.seen.add(name)
         return self._skip(name)
 
 
 def table_within(finder: Finder, root: str, names: Collection[str], watch: LogWatch) -> LoggedTable | None:
     """A table at or below `root`, given the relative names of its visible files."""
-    for log in sorted(watch.seen):
+    for log in sorted(watch.seen & _HIDDEN_LOGS.keys()):
         if finder.is_folder(join(root, log)):
             return LoggedTable(root, _HIDDEN_LOGS[log])
         for file in finder.storage.each_file(root, skip=lambda name: name[0] in "._" and name not in _HIDDEN_LOGS):

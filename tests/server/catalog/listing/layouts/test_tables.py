@@ -11,7 +11,6 @@ from tests.server.catalog.reading import advice
         ("metadata/00001-5c9f.metadata.json", "Iceberg"),
         ("metadata/v2.metadata.json", "Iceberg"),
         (".hoodie/hoodie.properties", "Hudi"),
-        ("_versions/1.manifest", "Lance"),
         ("snapshot/snapshot-1", "Paimon"),
         ("delete_delta_0000002_0000002_0000/bucket_00000", "Hive"),
         ("_spark_metadata/0", "Spark stream"),

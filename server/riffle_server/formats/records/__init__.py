@@ -1,0 +1,1 @@
+"""Files of length-delimited records, which mostly hold tf.train.Example messages."""
