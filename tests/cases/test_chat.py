@@ -81,10 +81,12 @@ def test_smollm2_gives_the_ids_and_masks_of_transformers(tmp_path, smol, saved):
     assert [ids for ids, _ in found] == [smol.apply_chat_template(row["messages"])["input_ids"] for row in data]
 
 
-def test_tool_calls_in_json_reach_the_template_as_they_were_written(tmp_path, folder):
+@pytest.mark.parametrize("within", ["", "sample."])
+def test_tool_calls_in_json_reach_the_template_as_they_were_written(tmp_path, folder, within):
     data, jinja = conversations(60), write(tmp_path / "t.jinja", "\ufeff" + template("dated").replace("\n", "\r\n"))
-    tokenize = {"chat": "messages", "tools": "tools", "chat_template": str(jinja), "variables": {"day": "Monday"}}
-    recipe = recipe_of(write_jsonl(tmp_path / "a.jsonl", data), tokenize={"tokenizer": folder, **tokenize})
+    tokenize = {"chat": f"{within}messages", "tools": f"{within}tools", "variables": {"day": "Monday"}}
+    path = write_jsonl(tmp_path / "a.jsonl", [{"sample": row} for row in data] if within else data)
+    recipe = recipe_of(path, tokenize={"tokenizer": folder, "chat_template": str(jinja), **tokenize})
     tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
 
     found = [(row["input_ids"], row["loss_mask"]) for row in in_order(recipe)]

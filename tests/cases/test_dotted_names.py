@@ -2,9 +2,11 @@
 
 import io
 import json
+import re
 import tarfile
 
 import pytest
+import yaml
 
 import riffle
 from tests.cases.streams import column, in_order, recipe_of, unpadded, write_jsonl, write_parquet
@@ -51,10 +53,34 @@ def test_where_template_and_columns_take_fields(data):
     ]
 
 
-def test_tokenize_and_pack_take_fields(data, tmp_path):
+def test_a_field_of_text_is_tokenized(data, tmp_path):
     (path, meta), pack = data, {"length": 8, "eos": False}
     tokenize = {"tokenizer": write_tokenizer(tmp_path / "tokenizer.json"), "column": f"{meta}.text"}
     assert unpadded(in_order(recipe_of(path, tokenize=tokenize, pack=pack))) == list(range(2, 30))
+
+
+def test_a_field_of_tokens_is_packed(data):
+    pack = {"length": 8, "column": f"{data[1]}.ids"}
+    assert unpadded(in_order(recipe_of(data[0], pack=pack))) == list(range(2, 30))
+
+
+@pytest.mark.parametrize("store", [dict, json.dumps])
+def test_labels_beside_a_field_of_tokens_warn_and_the_advice_packs_them(tmp_path, caplog, store):
+    path = write_parquet(tmp_path / "a.parquet", {"meta": [store({"ids": [5, 6], "labels": [-100, 6]})]})
+    pack = {"length": 4, "column": "meta.ids"}
+    assert "labels" not in in_order(recipe_of(path, pack=pack))[0]
+    packed, left_out = map(yaml.safe_load, re.findall(r"`(columns: .*?)`", caplog.messages[0]))
+
+    caplog.clear()
+    assert unpadded(in_order(recipe_of(path, packed, pack={"length": 4})), "labels") == [-100, 6]
+    assert unpadded(in_order(recipe_of(path, left_out, pack=pack))) == [5, 6]
+    assert not caplog.messages
+
+
+def test_a_field_of_text_is_tokenized_in_a_source_that_also_stores_tokens(tmp_path):
+    path = write_parquet(tmp_path / "a.parquet", {"meta": [{"text": "w7"}], "input_ids": [[3]]})
+    tokenize = {"tokenizer": write_tokenizer(tmp_path / "tokenizer.json"), "column": "meta.text"}
+    assert column("input_ids", recipe_of(path, tokenize=tokenize)) == [[7]]
 
 
 def test_a_field_splits_as_a_column_of_its_values_would(data, tmp_path):

@@ -16,6 +16,7 @@ from riffle_server.recipe.node import Node
 from riffle_server.recipe.settings import Scope
 from riffle_server.recipe.values import Pack, Source
 from riffle_server.stages.base import BlockStage, Context
+from riffle_server.stages.fields import find_field
 from riffle_server.stages.packer import is_number_list
 from riffle_server.stages.rows import TOKENS
 
@@ -26,6 +27,7 @@ TOKEN_LABELS = (
     *("labels", "label_ids", "attention_mask", "segment_ids", "loss_mask", "loss_masks", "loss_weights"),
     *("completion_mask", "assistant_mask", "assistant_masks", "label_mask"),
 )
+_DECIDE_LOSS = ("labels", "loss_mask")
 _FOR_CHAT = {"method": "best_fit", "too_long": "error"}
 _MAX_LENGTH = 1 << 24
 _MAX_TOKEN_ID = 2**32 - 1
@@ -73,6 +75,7 @@ class PackStage(BlockStage[Pack]):
         if self.tokenized:
             self.tokens, *self.number_lists = self.tokenized
         else:
+            self._reach_into_column(self.options.column, context)
             self.tokens = token_column(self.source, self.schema, self.options.column, "`pack`")
             lists = (each.name for each in self.schema if is_number_list(each.type))
             self.number_lists = [name for name in lists if name not in (self.tokens, *_MADE_BY_PACKING)]
@@ -82,7 +85,7 @@ class PackStage(BlockStage[Pack]):
 
         `unequal` gives a shard for each that is not always as long. `is_padded`: an `attention_mask` holds a 0.
         """
-        for name in sorted(unequal.keys() & {"labels", "loss_mask"}):
+        for name in sorted(unequal.keys() & _DECIDE_LOSS):
             raise DataError(
                 f"{unequal[name]} has rows whose {name!r} has nulls or is not as long as {self.tokens!r}, so the two "
                 "cannot be packed together. Mend the file, or leave it out with `columns`."
@@ -92,8 +95,22 @@ class PackStage(BlockStage[Pack]):
             self._warn_of_labels(packed, is_padded)
         return packed
 
+    def _reach_into_column(self, name: str, context: Context) -> None:
+        """Tokens may be a field within a column. The fields beside them are not packed."""
+        if name in self.schema.names or not (field := find_field(name, self.schema, context.survey)):
+            return
+        self.nested[name], self.schema = field, self.schema.append(pa.field(name, field.type))
+        # Each look into JSON text reads the whole column.
+        for label in _DECIDE_LOSS if field.in_json else TOKEN_LABELS:
+            beside = f"{name.rpartition('.')[0]}.{label}"
+            if (found := find_field(beside, context.schema, context.survey)) and is_number_list(found.type):
+                self.warn(
+                    f"field {beside!r} is not packed with the tokens. To pack it, remove `column` from `pack` and set "
+                    f"`columns: {{{TOKENS}: {name}, {label}: {beside}}}`. To leave it out, set `columns: [{name}]`."
+                )
+
     def _warn_of_labels(self, packed: tuple[str, ...], is_padded: bool) -> None:
-        has_loss = "labels" in packed or "loss_mask" in packed
+        has_loss = any(name in packed for name in _DECIDE_LOSS)
         for name in (each.name for each in self.schema if each.name in TOKEN_LABELS and is_number_list(each.type)):
             if name not in packed and name != self.tokens:
                 why = "makes its own" if name in _MADE_BY_PACKING else "needs it as long as the tokens, with no nulls"

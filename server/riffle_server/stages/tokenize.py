@@ -18,6 +18,7 @@ from riffle_server.recipe.values import Recipe, Source
 from riffle_server.stages.base import BlockStage, Context, Loaded
 from riffle_server.stages.chat.options import CHAT_KEYS, Chat, parse_chat
 from riffle_server.stages.columns import ColumnsStage
+from riffle_server.stages.fields import find_field
 from riffle_server.stages.pack import TOKEN_LABELS, PackStage
 from riffle_server.stages.packer import is_number_list
 from riffle_server.stages.rows import TOKENS, Rows
@@ -99,8 +100,9 @@ class TokenizeStage(BlockStage[Tokenize]):
     @staticmethod
     def applies(options: Tokenize, source: Source, context: Context) -> bool:
         """A recipe may tokenize though some of its sources hold tokens already."""
-        column = options.chat.columns[0] if options.chat else options.column
-        return _stored_name(column, source) in context.schema.names or TOKENS not in context.schema.names
+        name = _stored_name(options.chat.columns[0] if options.chat else options.column, source)
+        names = context.schema.names
+        return name in names or TOKENS not in names or find_field(name, context.schema, context.survey) is not None
 
     def prepare(self, context: Context) -> None:
         assert self.loaded
@@ -141,7 +143,7 @@ class TokenizeStage(BlockStage[Tokenize]):
         pack = PackStage.of(self.source)
         if pack and chat.chosen:
             raise self.error("the two answers of a pair must stay together, so they cannot be packed. Remove `pack`.")
-        fields = {name: self.find_column(_stored_name(name, self.source), context) for name in chat.columns}
+        fields = {name: self._find_as_written(_stored_name(name, self.source), context) for name in chat.columns}
         stated = pack.eos if pack else None
         eos = None if stated is False else self.tokenizer.eos if stated is None else stated
         name = f"the chat template {redact_path(chat.template) or f'of {self.tokenizer.name}'}"
@@ -153,6 +155,14 @@ class TokenizeStage(BlockStage[Tokenize]):
             )
         columns.check_template()
         return columns
+
+    def _find_as_written(self, name: str, context: Context) -> pa.Field:
+        """Turns within JSON text stay text, since one type for all rows would add keys and decimals to them."""
+        found = self.find_column(name, context)
+        if name in self.nested and self.nested[name].in_json:
+            self.nested[name] = replace(self.nested[name], type=pa.string())
+            return found.with_type(pa.string())
+        return found
 
     def _warn_of_labels(self, context: Context) -> None:
         """What rows say about their stored tokens does not fit new ones."""
@@ -180,5 +190,6 @@ def with_turns_as_json(options: Mapping[str, Any], format_name: str, source: Sou
     implied = [_stored_name(name, source) for name in (chat.chat, chat.tools) if name] if chat else []
     if not implied or format_name not in ("json", "jsonl"):
         return options
+    implied += [name.partition(".")[0] for name in implied if "." in name]
     stated = options.get("as_json", [])
     return {**options, "as_json": [*(stated if isinstance(stated, list) else [stated]), *implied]}
