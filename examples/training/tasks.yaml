@@ -1,5 +1,6 @@
 mix: {temperature: 2}
-splits: "85,15"
+splits: {train: 85, validation: 15}
+split_by: content
 sources:
   - name: sums
     path: data/sums.jsonl

@@ -1,3 +1,4 @@
-splits: "85,15"
+splits: {train: 85, validation: 15}
+split_by: content
 sources:
   - {name: tiles, path: data/tiles-*.h5}

@@ -77,7 +77,7 @@ def test_each_extra_works_alone(environment, wheel, extra):
 @pytest.mark.slow
 def test_tokens_are_the_same_under_the_newest_tokenizers(environment, wheel):
     environment.install(f"{wheel}[tokenize,test]")
-    environment.run_tests("tests/server/stages")
+    environment.run_tests("tests/server/stages", "tests/golden/test_chat.py")
 
 
 @pytest.mark.slow
