@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import re
-from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import pyarrow as pa
 
-from riffle import DataError
-from riffle_server.formats.base import Ambiguous, Scan, ScanWarning
-from riffle_server.formats.options import bad_option, list_option, spelled
-from riffle_server.formats.schema import WRITTEN_AS_TEXT
-from riffle_server.formats.text.csv_header import HEAD_BYTES, Header, HeaderOptions, column_names, find_header
+from riffle_server.formats.base import Scan, ScanWarning
+from riffle_server.formats.options import bad_option, list_option
+from riffle_server.formats.text.csv_columns import ColumnTypes
+from riffle_server.formats.text.csv_header import HEAD_BYTES, HeaderOptions, find_header
 from riffle_server.formats.text.csv_records import Dialect
 from riffle_server.formats.text.csv_splitter import BACKSLASHED_QUOTES, BackslashedQuotes, QuotesMayBeText, Splitter
-from riffle_server.formats.text.csv_types import TYPE_NAMES, Cells, type_of
+from riffle_server.formats.text.csv_types import TYPE_NAMES, Cells
 from riffle_server.formats.text.text_file import Run, TextFile
 from riffle_server.formats.text.text_format import COMMON_OPTIONS, TextFormat, TextScan, piece_of
 
 _OPTIONS = ("delimiter", "quote", "escape", "header", "skip_rows", "column_names", "types", "decimal", "nulls")
-_TOTALS = re.compile(r"((Grand|GRAND) (?i:totals?)|Totals?|TOTALS?|Sum|SUM):?")
 
 
 class _ReadWithoutQuotes(Exception):
@@ -102,7 +98,7 @@ class Csv(TextFormat):
         dialect = header.dialect
         text.skip(header.stop)
         splitter = Splitter(text.path, dialect, len(header.cells))
-        columns = _Columns(splitter, header, self._cells, self._types)
+        columns = ColumnTypes(splitter, header, self._cells, self._types)
         # Whether the file may still turn out to have no quoting.
         undecided = (
             bool(quote)
@@ -151,113 +147,3 @@ class Csv(TextFormat):
 class Tsv(Csv):
     name = "tsv"
     usual_delimiter = "\t"
-
-
-class _Columns:
-    """Gathers what the cells of each column allow."""
-
-    def __init__(self, splitter: Splitter, header: Header, cells: Cells, types: str | Mapping[str, str]) -> None:
-        self.names = column_names(header.cells)
-        self._unnamed = {name for name, cell in zip(self.names, header.cells, strict=True) if not cell}
-        self._splitter = splitter
-        self._has_semicolons = header.dialect.delimiter == ";"  # as where 12.000 is twelve thousand
-        self._cells = cells
-        stated = dict.fromkeys(self.names, types) if isinstance(types, str) else types
-        self._stated = {str(name): pa.type_for_alias(alias) for name, alias in stated.items()}
-        self._kinds: dict[str, set[str]] = {name: set() for name in self.names}
-        self.warnings: list[ScanWarning] = []
-        self._questions: dict[str, DataError] = {}
-        self._totals: DataError | None = None  # set while the last row seen looks like a row of totals
-
-    def add(self, run: Run, columns: list[pa.Array]) -> None:
-        for (name, kinds), cells in zip(self._kinds.items(), columns, strict=True):
-            if name in self._stated and not self._fits(cells, self._stated[name]):
-                raise self._misfit(run, name, cells)
-            if "text" not in kinds and (name not in self._stated or name in self._unnamed):
-                kinds |= self._kinds_of(run, name, cells)
-        if rows := len(columns[0]):
-            self._totals = self._question_about_totals(run, rows - 1, columns)
-
-    def schema(self, path: str) -> pa.Schema:
-        if self._totals:
-            raise self._totals
-        if self.names and (unknown := self._stated.keys() - self._kinds.keys()):
-            raise Ambiguous(
-                f"{path} has no column {min(unknown)!r}, which the format's option `types` names. "
-                f"Its columns are: {', '.join(self.names[:50])}."
-            )
-        fields = []
-        for name, kinds in self._kinds.items():
-            if name in self._unnamed and kinds <= {"null"}:
-                continue
-            type = self._stated[name] if name in self._stated else type_of(kinds)
-            if type is None:
-                raise self._questions[name]
-            inferred = name not in self._stated and type != pa.string()
-            fields.append(pa.field(name, type, metadata={WRITTEN_AS_TEXT: b"1"} if inferred else None))
-        return pa.schema(fields)
-
-    def _kinds_of(self, run: Run, name: str, cells: pa.Array) -> set[str]:
-        """Also notes what to ask, should the column's type stay in doubt."""
-        kinds = self._cells.kinds_of(cells)
-        grouped = self._cells.first_grouped(cells) if self._has_semicolons and "float" in kinds else None
-        if grouped is not None:
-            kinds = kinds - {"float"} | {"grouped"}
-        if "text" in kinds and name not in self._stated and self._cells.may_be_numbers(cells):
-            message = (
-                f"Column {name!r} is text, since its numbers include some like (5) or 5-, or with typeset signs or "
-                f"digits. Set the format's option `types: {{{spelled(name)}: float64}}` to read them as numbers, or "
-                f"`types: {{{spelled(name)}: string}}`."
-            )
-            self.warnings.append(ScanWarning(message, name))
-        if "text" in kinds or name in self._questions or not kinds & {"missing", "ambiguous", "grouped"}:
-            return kinds
-        if "missing" in kinds:
-            row = self._cells.first_missing(cells)
-            value = cells[row].as_py().strip()
-            doubt = "may stand for a missing value, or make the whole column text"
-            fix = f"`nulls: [{spelled(value)}]`"
-        else:
-            row = self._cells.first_ambiguous(cells) if grouped is None else grouped
-            value = cells[row].as_py()[:60]
-            doubt = "may have a decimal mark or a thousands separator, or be text"
-            fix = '`decimal` to "," or "."'
-        self._questions[name] = self._splitter.error_at(
-            run,
-            row,
-            f"{value!r} in column {name!r} {doubt}. Set the format's option {fix}, "
-            f"or `types: {{{spelled(name)}: string}}`",
-        )
-        return kinds
-
-    def _fits(self, cells: pa.Array, type: pa.DataType) -> bool:
-        try:
-            self._cells.convert(cells, type)
-        except pa.ArrowInvalid:
-            return False
-        return True
-
-    def _misfit(self, run: Run, name: str, cells: pa.Array) -> DataError:
-        type = self._stated[name]
-        row = bisect_left(range(len(cells)), True, key=lambda last: not self._fits(cells[: last + 1], type))
-        return self._splitter.error_at(
-            run,
-            row,
-            f"{cells[row].as_py()[:60]!r} in column {name!r} is not of type {type}. Fix it, change the format's "
-            "option `types`, or list it in `nulls` if it marks a missing value",
-        )
-
-    def _question_about_totals(self, run: Run, row: int, columns: list[pa.Array]) -> DataError | None:
-        name, label = self.names[0], columns[0][row].as_py()
-        if name in self._stated or not _TOTALS.fullmatch(label.strip()):
-            return None
-        kinds = {kind for cells in columns[1:] for kind in self._cells.kinds_of(cells[row:])}
-        if "text" in kinds or kinds <= {"null", "missing", "error"}:
-            return None
-        return self._splitter.error_at(
-            run,
-            row,
-            "the last line seems to hold totals, not a sample. To keep it, set the format's option "
-            f"`types: {{{spelled(name)}: string}}`. To leave it out, also give the source "
-            f"`where: [[{spelled(name)}, not in, [{spelled(label)}]]]`",
-        )

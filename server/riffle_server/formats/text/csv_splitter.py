@@ -108,8 +108,16 @@ class Splitter:
                 )
 
     def error_at(self, run: Run, row: int, message: str, kind: type[DataError] = Ambiguous) -> DataError:
-        record = next(islice((record for record in self._dialect.records(run.data) if record.filled), row, None))
-        return kind(f"{self._path}, line {run.line_at(record.start)}: {message}.")
+        return self.errors_at(run, [(row, message)], kind)[0]
+
+    def errors_at(
+        self, run: Run, faults: Sequence[tuple[int, str]], kind: type[DataError] = Ambiguous
+    ) -> list[DataError]:
+        """An error for each row and message. One trip through the run finds all their lines."""
+        rows = {row for row, _ in faults}
+        records = islice((each for each in self._dialect.records(run.data) if each.filled), max(rows, default=-1) + 1)
+        lines = {row: run.line_at(record.start) for row, record in enumerate(records) if row in rows}
+        return [kind(f"{self._path}, line {lines[row]}: {message}.") for row, message in faults]
 
     def _unreadable(self, run: Run, offset: int, message: str, is_damage: bool) -> QuotesMayBeText:
         kind = QuotesMayBeText if is_damage else _OptionMayHelp

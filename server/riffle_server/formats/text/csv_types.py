@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from riffle_server.formats.text.csv_grid import Grid, matches
+
+Columns = Mapping[str, pa.Array]  # of one length
 
 TYPE_NAMES = ("string", "bool", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
 
@@ -51,57 +55,61 @@ class Cells:
         except pa.ArrowInvalid:
             return self._with_decimal_point(_respelled(values)).cast(type)
 
-    def may_be_numbers(self, cells: pa.Array) -> bool:
-        """Whether cells that are text would all be numbers, were a type stated for them."""
-        # The first cells settle it for nearly all text.
-        kinds = (self._kind_of(_respelled(self._trimmed(some).drop_null())) for some in (cells[:_FIRST_CELLS], cells))
-        return next(kinds) != "text" and next(kinds) in ("int", "float")
+    def kinds_of(self, columns: Columns) -> dict[str, set[str]]:
+        """For each column, some of the kinds that `type_of` knows."""
+        found = {}
+        if heads := _heads(columns):
+            found = {name: {"text"} for name, kinds in self.kinds_of(heads).items() if "text" in kinds}
+        values = self._values({name: cells for name, cells in columns.items() if name not in found})
+        kinds = self._kind_of(values)
+        found |= {name: {kind} for name, kind in kinds.items()}
+        texts, _ = values.split([kinds[name] == "text" for name in values.names])
+        texts, _ = texts.split(texts.matches(_MISSING).any(axis=1))
+        missing = texts.matches(_MISSING)
+        found |= {name: {"missing", kind} for name, kind in self._kind_of(texts.without(missing)).items()}
+        # NA may be a word, but a spreadsheet's error is in doubt even alone: other shards may hold the numbers.
+        for name in texts.split((missing & texts.matches("#.*")).any(axis=1))[0].names:
+            found[name].add("error")
+        return found
 
-    def kinds_of(self, cells: pa.Array) -> set[str]:
-        """Some of the kinds that `type_of` knows."""
-        if len(cells) > _FIRST_CELLS and "text" in self.kinds_of(cells.slice(0, _FIRST_CELLS)):
-            return {"text"}
-        values = self._trimmed(cells).drop_null()
-        kind = self._kind_of(values)
-        if kind == "text" and (missing := _matches(values, _MISSING)).true_count:
-            # NA may be a word, but a spreadsheet's error is in doubt even alone: other shards may hold the numbers.
-            errors = {"error"} if pc.starts_with(values.filter(missing), "#").true_count else set()
-            return {"missing", *errors, self._kind_of(values.filter(pc.invert(missing)))}
-        return {kind}
+    def may_be_numbers(self, columns: Columns) -> list[str]:
+        """Those columns of text that would be all numbers, were a type stated for them."""
+        heads = self._kind_of(self._values(_heads(columns)).map(_respelled))
+        values = self._values({name: cells for name, cells in columns.items() if heads.get(name) != "text"})
+        return [name for name, kind in self._kind_of(values.map(_respelled)).items() if kind in ("int", "float")]
 
-    def first_missing(self, cells: pa.Array) -> int:
-        return int(pc.index(_matches(self._trimmed(cells), _MISSING), True).as_py())
+    def first_missing(self, columns: Columns) -> dict[str, int]:
+        values = self._values(columns)
+        return values.first_rows(values.matches(_MISSING))
 
-    def first_ambiguous(self, cells: pa.Array) -> int:
-        return int(pc.index(_matches(self._trimmed(cells), self._float), False).as_py())
+    def first_ambiguous(self, columns: Columns) -> dict[str, int]:
+        values = self._values(columns)
+        return values.first_rows(~values.matches(self._float, for_null=True))
 
-    def first_grouped(self, cells: pa.Array) -> int | None:
-        """The first number such as 12.000, if every point among `cells` may separate thousands."""
-        values = self._trimmed(cells)
-        if self._decimal or not _all_match(values, f"{_INTEGER}|{_grouped(',')}|{_MISSING}"):
-            return None
-        return int(pc.index(_matches(values, _grouped(",")), True).as_py())
+    def first_grouped(self, columns: Columns) -> dict[str, int]:
+        """The first number such as 12.000, in the columns where every point may separate thousands."""
+        values, _ = self._values({} if self._decimal else columns).split_by(f"{_INTEGER}|{_grouped(',')}|{_MISSING}")
+        return values.first_rows(values.matches(_grouped(",")))
 
-    def _kind_of(self, values: pa.Array) -> str:
-        if not len(values):
-            return "null"
-        if _all_match(values, "(?i:true|false)"):
-            return "bool"
+    def _kind_of(self, values: Grid) -> dict[str, str]:
+        kinds = dict.fromkeys(values.names, "text")
+        empty, values = values.split(values.mask(values.cells.is_null(), True).all(axis=1))
+        bools, values = values.split_by("(?i:true|false)")
         if self._decimal:
             spelled = f"{_INTEGER}|{_fraction(self._decimal)}|{_grouped(self._decimal)}|{_NOT_FINITE}"
-            if not _all_match(values, spelled):
-                return "text"
-            values = self._with_decimal_point(values)
-        if _all_match(values, _INTEGER):
-            return _kind_of_integers(values)
-        if not _all_match(values, self._float):
-            return "ambiguous" if _all_match(values, self._any_number) else "text"
-        finite = values.filter(pc.invert(_matches(values, _NOT_FINITE)))
-        if not len(finite):
-            return "not finite"
-        integers = finite.filter(_matches(finite, _INTEGER))
-        exact = _kind_of_integers(integers) == "int" and pc.all(pc.is_finite(finite.cast(pa.float64()))).as_py()
-        return "float" if exact else "text"
+            values = values.split_by(spelled)[0].map(self._with_decimal_point)
+        integers, values = values.split_by(_INTEGER)
+        floats, values = values.split_by(self._float)
+        ambiguous, _ = values.split_by(self._any_number)
+        is_not_finite = floats.matches(_NOT_FINITE, for_null=True)
+        not_finite, floats = floats.without(is_not_finite).split(is_not_finite.all(axis=1))
+        found = {"null": empty, "bool": bools, "int": integers, "float": floats, "not finite": not_finite}
+        kinds |= {name: kind for kind, grid in (*found.items(), ("ambiguous", ambiguous)) for name in grid.names}
+        kinds |= {name: _kind_of_integers(cells) for name, cells in _with_large_numbers(integers).columns()}
+        return kinds | {name: "text" for name, cells in _with_large_numbers(floats).columns() if not _is_exact(cells)}
+
+    def _values(self, columns: Columns) -> Grid:
+        return Grid.of(columns).map(self._trimmed)
 
     def _trimmed(self, cells: pa.Array) -> pa.Array:
         return _without(pc.ascii_trim_whitespace(cells), self._blanks)
@@ -110,7 +118,7 @@ class Cells:
         if not self._decimal:
             return values
         ungrouped = pc.replace_substring_regex(values, _GROUP_MARKS[self._decimal], "")
-        values = pc.if_else(_matches(values, _grouped(self._decimal)), ungrouped, values)
+        values = pc.if_else(matches(values, _grouped(self._decimal)), ungrouped, values)
         return pc.replace_substring(values, self._decimal, ".")
 
 
@@ -140,6 +148,22 @@ def _kind_of_integers(values: pa.Array) -> str:
     return "long" if max(-(low or 0), high or 0) > 1 << 53 else "int"
 
 
+def _is_exact(finite: pa.Array) -> bool:
+    """Whether floats hold these numbers, with every digit of the whole ones."""
+    integers = finite.filter(matches(finite, _INTEGER))
+    return _kind_of_integers(integers) == "int" and pc.all(pc.is_finite(finite.cast(pa.float64()))).as_py()
+
+
+def _with_large_numbers(numbers: Grid) -> Grid:
+    is_large = pc.greater_equal(pc.abs(numbers.cells.cast(pa.float64())), 2.0**53)
+    return numbers.split(numbers.mask(is_large, False).any(axis=1))[0]
+
+
+def _heads(columns: Columns) -> Columns:
+    """The first cells of long columns. They settle it for nearly all text."""
+    return {name: cells[:_FIRST_CELLS] for name, cells in columns.items() if len(cells) > _FIRST_CELLS}
+
+
 def _respelled(values: pa.Array) -> pa.Array:
     if pc.string_is_ascii(values).false_count:
         for typeset, plain in _TYPESET.items():
@@ -150,11 +174,3 @@ def _respelled(values: pa.Array) -> pa.Array:
 def _without(cells: pa.Array, nulls: pa.Array) -> pa.Array:
     missing = pc.is_in(cells, nulls)
     return pc.if_else(missing, None, cells) if pc.any(missing).as_py() else cells
-
-
-def _matches(values: pa.Array, pattern: str) -> pa.Array:
-    return pc.match_substring_regex(values, f"^(?:{pattern})$")
-
-
-def _all_match(values: pa.Array, pattern: str) -> bool:
-    return bool(pc.all(_matches(values, pattern)).as_py())

@@ -4,8 +4,10 @@ import io
 import random
 import re
 from dataclasses import replace
+from unittest.mock import Mock, create_autospec
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 import yaml
 
@@ -13,6 +15,7 @@ from riffle import DataError, RecipeError
 from riffle_server.formats import Ambiguous
 from riffle_server.formats.schema import join_schemas
 from riffle_server.formats.text.csv import Csv, Tsv
+from riffle_server.formats.text.csv_records import Dialect
 from tests.support.commands import json_lines
 from tests.support.streamed import advice
 from tests.support.text_shards import damage, read_rows, shard_at, use_small_blocks
@@ -177,6 +180,27 @@ def test_numbers_in_other_spellings_warn_and_the_advice_reads_them(tmp_path, cel
     assert (warning.column, read_rows(Csv(), shard)[-1]["x"]) == ("x", cell)
     format = Csv(advice(warning.text, "types"))
     assert ([row["x"] for row in read_rows(format, shard)], format.scan(shard).warnings) == ([1] * before + [-2.5], ())
+
+
+@pytest.mark.parametrize("rows", [3, 20])
+def test_more_columns_take_no_more_patterns_or_trips_through_the_rows(tmp_path, monkeypatch, rows):
+    compiled, trips = (
+        Mock(wraps=pc.match_substring_regex),
+        create_autospec(Dialect.records, side_effect=Dialect.records),
+    )
+    monkeypatch.setattr(pc, "match_substring_regex", compiled)
+    monkeypatch.setattr(Dialect, "records", trips)
+
+    def calls(copies):
+        lines = [[f"c{n}" for n in range(7 * copies)], *[["1", "0.5", "w", "true", "NA", "(5)", ""] * copies] * rows]
+        schema = Csv().scan(shard_at(tmp_path / "a.csv", "\n".join(map(";".join, lines)))).schema
+        assert (
+            list(map(str, schema.types)) == ["int64", "double", "string", "bool", "string", "string", "null"] * copies
+        )
+        return compiled.call_count + trips.call_count
+
+    few = calls(1)
+    assert calls(200) == 2 * few
 
 
 def test_a_shard_of_numbers_is_read_as_written_when_another_holds_text(tmp_path):
