@@ -52,6 +52,7 @@ LAYOUTS = {
         default(data_files=splits(train="corpus.jsonl", test="holdout.jsonl")),
         {},
     ),
+    "card_in_yaml": ("a.csv b.csv", default(data_files=splits(train="a.csv", test="b.csv")), {}),
     "card_against_names": ("train.csv test.csv", default(data_files=splits(train="test.csv", test="train.csv")), {}),
     "one_pattern": ("a/x.csv a/test.csv a/_y.csv a/.z.csv a/deep/w.csv b.csv", default(data_files="a/*"), {}),
     "list_of_patterns": ("a/1.jsonl b/c/2.jsonl 3.jsonl", default(data_files=["a/*.jsonl", "b/**/*.jsonl"]), {}),
@@ -113,6 +114,9 @@ def write_layout(folder, names, configs):
         else:
             content.write(lines_of(rows).encode())
         write(path, content.getvalue())
+    if folder.name == "card_in_yaml":
+        write(folder / ".huggingface.yaml", yaml.dump({"configs": configs}))
+        configs = default(data_files="*.csv")
     if configs:
         write(folder / "README.md", f"---\n{yaml.dump({'license': 'mit', 'configs': configs})}---\n# About\n")
 

@@ -22,10 +22,13 @@ from riffle_server.recipe.splits import canonical_split
 from riffle_server.storage.files import FileInfo
 
 CARD = "README.md"
+_CARD_YAML = ".huggingface.yaml"  # a card's keys in a file of their own, which wins
 # What no pattern of a card matches, as on the hub.
 _NEVER_MATCHED = (CARD, "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n.*?(?=^(---|\.\.\.)[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
+_FRONT_MATTER = re.compile(
+    r"\s*---[ \t]*\n(---[ \t]*\n(?=\w+:))?.*?(?=^(---|\.\.\.)[ \t]*$|\Z)", re.DOTALL | re.MULTILINE
+)
 _DECLARES_CONFIGS = re.compile(r"""(^|[{,])\s*["']?configs["']?\s*:""", re.MULTILINE)
 # What a config may tell the hub's readers, under the names of the formats' options.
 _OPTIONS = {
@@ -54,9 +57,8 @@ class Config:
 
 
 class Card:
-    def __init__(self, root: str, configs: Sequence[Node]) -> None:
-        self._root = root
-        self.path = shown(join(root, CARD))
+    def __init__(self, root: str, path: str, configs: Sequence[Node]) -> None:
+        self._root, self.path = root, path
         self._configs: dict[str, dict[str, Node]] = {}
         for node in configs:
             entries = node.entries("a config such as {config_name: default, data_files: data.csv}")
@@ -69,22 +71,22 @@ class Card:
 
     @staticmethod
     def is_in(finder: Finder, folder: str) -> bool:
-        return "data_files" in _front_matter(finder, folder)
+        return "data_files" in _card_keys(finder, folder)[1]
 
     @classmethod
     def read(cls, finder: Finder, root: str) -> Card | None:
         """None unless the folder has a card that declares configs."""
-        if not (front := _front_matter(finder, root)):
+        name, keys = _card_keys(finder, root)
+        if not keys:
             return None
-        name = shown(join(root, CARD))
-        document = Node(load_text(front, name), name)
+        document = Node(load_text(keys, name), name)
         configs = document.entries("the card's keys").get("configs") if document.is_mapping else None
         if configs is None or not configs.value:
             return None
         members = configs.one_or_more("a list of configs")
         # Older cards list only the names of a loading script's configs.
         says_more = (each.is_mapping and set(each.entries("a config")) != {"config_name"} for each in members)
-        return cls(root, members) if any(says_more) else None
+        return cls(root, name, members) if any(says_more) else None
 
     def config(self, name: str | None) -> Config:
         """The one of that name, or else the card's default."""
@@ -159,11 +161,16 @@ def files_by_split(finder: Finder, config: Config, doubts: list[str]) -> dict[st
     return by_split
 
 
-def _front_matter(finder: Finder, root: str) -> str:
-    """The YAML atop the folder's card, if that may declare configs."""
-    file = finder.stat(join(root, CARD))
-    front = _FRONT_MATTER.match(decode_text(finder.head(file, MAX_BYTES))) if file else None
-    return front[0] if front and _DECLARES_CONFIGS.search(front[0]) else ""
+def _card_keys(finder: Finder, root: str) -> tuple[str, str]:
+    """The path and the YAML of the folder's card, if that may declare configs."""
+    for name in (_CARD_YAML, CARD):
+        file = finder.stat(join(root, name))
+        text = decode_text(finder.head(file, MAX_BYTES)) if file else ""
+        if name == CARD:  # the opening line goes, since YAML's own marker may follow it
+            text = front[0].replace("---", "", 1) if (front := _FRONT_MATTER.match(text)) else ""
+        if _DECLARES_CONFIGS.search(text):
+            return shown(join(root, name)), text
+    return "", ""
 
 
 def _matching_files(finder: Finder, folder: str, pattern: Node) -> list[FileInfo]:

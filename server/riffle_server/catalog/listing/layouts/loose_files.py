@@ -135,7 +135,7 @@ class LooseFiles:
 
         infos = (FileInfo(join(root, row.pop("file")), **row) for row in files.filter(is_metadata).to_pylist())
         tables = [self._finder.storage.file(info) for info in infos]
-        places, columns = read_metadata(root, tables, names, {} if metadata is True else metadata)
+        places, columns = read_metadata(root, tables, names, {} if metadata is True else metadata, self._notes)
         if "metadata" not in options:
             unnamed = is_data.to_numpy().copy()
             unnamed[places.to_numpy()] = False

@@ -21,29 +21,29 @@ from riffle_server.recipe.paths import shown
 from riffle_server.recipe.values import FormatChoice
 from riffle_server.storage.files import File
 
-METADATA_NAME = r"(^|/)metadata\.(csv|jsonl|parquet)$"
+METADATA_NAME = r"(?i)(^|/)metadata\.(csv|jsonl|parquet)$"
 
+_OPTIONS_GO = "Options for a metadata file go in `format: {name: files, metadata: {...}}`."
 _WITHOUT = "For the files alone, set `format: {name: files, metadata: false}`."
 
 
 def read_metadata(
-    root: str, tables: Sequence[File], names: pa.ChunkedArray, options: Mapping[str, Any]
+    root: str, tables: Sequence[File], names: pa.ChunkedArray, options: Mapping[str, Any], notes: list[str]
 ) -> tuple[pa.Array, pa.Table]:
     """For each row of the `tables`: the place of its file among the relative `names`, and its other columns."""
     for first, second in pairwise(tables):
         if posixpath.dirname(first.path) == posixpath.dirname(second.path):
             raise RecipeError(f"{first.path} and {second.path} describe the same files. Remove one. {_WITHOUT}")
     try:
-        contents = _read(tables, options)
+        contents = _read(tables, options, notes)
     except (DataError, RecipeError) as error:
-        where = "Options for a metadata file go in `format: {name: files, metadata: {...}}`."
-        raise type(error)(f"{error} {where} {_WITHOUT}") from None
+        raise type(error)(f"{error} {_OPTIONS_GO} {_WITHOUT}") from None
     if not any(map(len, contents)):
         raise DataError(f"{tables[0].path} has no rows, so it names no file. Write it again. {_WITHOUT}")
     column = _name_column(tables[0], contents[0].column_names)
     written = []
     for file, content in zip(tables, contents, strict=True):
-        folder = relative_to(root, file.info.path).rpartition("metadata.")[0]
+        folder = _folder(root, file)
         own = content[column].cast(pa.large_string())
         written += pc.replace_substring_regex(own, "^", folder.replace("\\", "\\\\"), max_replacements=1).chunks
     paths = pa.chunked_array(written, pa.large_string())
@@ -53,9 +53,9 @@ def read_metadata(
     return places, pa.concat_tables(contents).drop_columns(column)
 
 
-def _read(tables: Sequence[File], options: Mapping[str, Any]) -> list[pa.Table]:
+def _read(tables: Sequence[File], options: Mapping[str, Any], notes: list[str]) -> list[pa.Table]:
     """All in one schema."""
-    readers = [find_format(FormatChoice(format_by_name(file.path), options)) for file in tables]
+    readers = [find_format(FormatChoice(_format_of(file), options)) for file in tables]
     scans = [reader.scan(Shard(file)) for reader, file in zip(readers, tables, strict=True)]
     schema = join_schemas((file.path, scan.schema) for file, scan in zip(tables, scans, strict=True))
     schema = pa.schema(
@@ -65,6 +65,7 @@ def _read(tables: Sequence[File], options: Mapping[str, Any]) -> list[pa.Table]:
     texts = {each.name: each for each in schema if each.type == pa.string()}
     contents = []
     for reader, file, scan in zip(readers, tables, scans, strict=True):
+        notes += [f"{file.path}: {warning.text} {_OPTIONS_GO}" for warning in scan.warnings]
         # A cell such as 1.50 stays as it was written where it is a file's name, or where another table has text.
         fields = (texts.get(each.name, each) if is_written_as_text(each) else each for each in scan.schema)
         scan = replace(scan, schema=pa.schema(fields))
@@ -72,6 +73,17 @@ def _read(tables: Sequence[File], options: Mapping[str, Any]) -> list[pa.Table]:
         batches = (batch for piece in pieces for batch in reader.read(Shard(file), scan, piece, scan.schema.names))
         contents.append(pa.Table.from_batches([conform(batch, schema) for batch in batches], schema))
     return contents
+
+
+def _format_of(table: File) -> str | None:
+    """The hub also takes a JSON array under the name metadata.jsonl."""
+    name = format_by_name(table.path)
+    return "json" if name == "jsonl" and b"[" in bytes(table.read(0, min(table.size, 64))).partition(b"{")[0] else name
+
+
+def _folder(root: str, table: File) -> str:
+    """Empty, or ending in a slash."""
+    return "".join(relative_to(root, table.info.path).rpartition("/")[:2])
 
 
 def _names_files(column: str) -> bool:
@@ -88,7 +100,7 @@ def _name_column(table: File, columns: Sequence[str]) -> str:
     if len(found) > 1 or found[0].strip().lower().endswith("s"):
         raise RecipeError(
             f"{table.path} names several files in a row ({some(found, 4)}), but each row can hold only one. "
-            f"To read it as a table of names, set `format: {format_by_name(table.path)}`. {_WITHOUT}"
+            f"To read it as a table of names, set `format: {_format_of(table)}`. {_WITHOUT}"
         )
     if taken := [name for name in columns if name in ("file", "bytes")]:
         raise RecipeError(f"{table.path} has a column `{taken[0]}`, as the files have. Rename it. {_WITHOUT}")
@@ -103,7 +115,7 @@ def _find_respelled(
     composed = {unicodedata.normalize("NFC", name): place for name, place in exact.items() if not name.isascii()}
     places = []
     for file, content in zip(tables, contents, strict=True):
-        folder = relative_to(root, file.info.path).rpartition("metadata.")[0]
+        folder = _folder(root, file)
         for row, written in enumerate(content[column].to_pylist(), 1):
             text = "" if written is None else str(written)
             tidy = unicodedata.normalize(

@@ -31,8 +31,9 @@ def card(configs):
         CARD.replace("\n", "\r\n").encode("utf-8-sig"),
         CARD.encode("utf-16"),
         CARD.replace("-\n", "- \n"),
+        f"---\n{CARD}",
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_the_card_decides_which_files_are_data_and_of_which_split(data, saved):
     data.write("corpus.jsonl holdout.jsonl raw/train.jsonl")

@@ -26,8 +26,12 @@ def rows_of(machine, **options):
         {"metadata.csv": "text;File_Name\r\ntwo;.\\b\\2.png\r\none; a/é.png\r\n".encode("utf-16")},
         {"metadata.csv": unicodedata.normalize("NFD", "image_file_name,text\na/é.png,one\nb/2.png,two\n")},
         {"a/metadata.csv": "file_name,text\né.png,one\n", "b/metadata.jsonl": '{"file_name": "2.png", "text": "two"}'},
+        {
+            "a/Metadata.CSV": "file_name,text\né.png,one\n",
+            "b/metadata.jsonl": '[{"file_name": "2.png", "text": "two"}]',
+        },
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_metadata_gives_its_columns_however_it_was_saved(tmp_path, machine, tables):
     for name, content in tables.items():
@@ -42,6 +46,14 @@ def test_rows_follow_the_metadata_and_a_file_that_it_lacks_gets_a_warning(tmp_pa
     assert "no metadata file names: a/é.png" in note
     assert [sorted(machine.read(**keys)["label"]) for keys in advice(note)] == [[0, 1]]
     assert machine.read(format={"name": "files", "metadata": True}).notes == ()
+
+
+def test_an_assumed_encoding_of_the_table_warns_until_one_is_named(tmp_path, machine):
+    write(tmp_path / "metadata.csv", "file_name,text\na/é.png,yağmur\nb/2.png,two\n".encode("cp1254"))
+    [note] = machine.read(format="files").notes
+    assert "metadata.csv: It is not UTF-8" in note
+    named = machine.read(format={"name": "files", "metadata": {"encoding": "cp1254"}})
+    assert (sorted(named["text"]), named.notes) == (["two", "yağmur"], ())
 
 
 def test_a_question_about_the_table_is_settled_by_its_options(tmp_path, machine):
