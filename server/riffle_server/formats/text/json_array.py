@@ -23,6 +23,7 @@ from riffle_server.formats.text.text_format import TextScan
 from riffle_server.order.constants import BLOCK_BYTES
 
 _ARRAY_OF_ROWS = re.compile(rb":(\s*\[)\s*(?:(\{)|\])")
+_UP_TO_MARK = re.compile(rb'(?:[^][{},:"]++|"(?:[^"\\]++|\\.)*+")*+(?=[][{},:])', re.DOTALL)
 
 
 class Json(JsonLines):
@@ -102,8 +103,10 @@ def _edge_at_comma(at_any_depth: bool) -> FindEdge:
                 return None
             if len(outline.offsets):
                 start, depth = start + int(outline.offsets[-1]) + 1, int(outline.depths[-1])
+            elif long_value := _UP_TO_MARK.match(text, start):
+                start = long_value.end()
             else:
-                size *= 2
+                return None
 
     return find_edge
 

@@ -93,7 +93,7 @@ def test_a_line_past_the_limit_is_refused(read, monkeypatch):
 
 @pytest.mark.parametrize(
     ("format", "start", "filling"),
-    [(JsonLines, b'{"a": "', b"x"), (Json, b'[{"a": [', b"1234567,")],
+    [(JsonLines, b'{"a": "', b"x"), (Json, b'[{"a": [', b"1234567,"), (Json, b'{"a": "', b"x, ")],
 )
 def test_a_line_too_long_for_the_memory_is_refused_before_it_is_all_read(tmp_path, monkeypatch, format, start, filling):
     monkeypatch.setattr(POOL, "budget", Budget(128 << 20).workers)
