@@ -23,6 +23,9 @@ def forge(rng, message):
     part = rng.choice([message, message.anchor, message.phase, rng.choice(message.phase.sources)])
     name = rng.choice([field.name for field in part.DESCRIPTOR.fields if not field.message_type])
     old = getattr(part, name)
+    if name == "bucket_edges":
+        old[:] = rng.choice([old[1:], old[::-1], [*old, 1e9], [float("nan")], [each / 2 for each in old]])
+        return
     if isinstance(old, bool):
         new = not old
     elif isinstance(old, int):
