@@ -6,8 +6,7 @@ more. Inside a period the sources are permuted. Any stretch can be computed alon
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from riffle_server.order.constants import PERIOD, SOURCE_BITS
 from riffle_server.order.keys import Hashes, Ints, hash_many, key
 from riffle_server.order.permutation import sort_by_hash
 
-_PAGE = 8 * PERIOD  # searches ask for counts at slots that lie close together
+_PAGE_PERIODS = 8  # searches ask for counts at slots that lie close together
 
 
 class Pattern(Protocol):
@@ -26,41 +25,63 @@ class Pattern(Protocol):
         """How often each source came before `slot`."""
 
 
+class _Page(NamedTuple):
+    """Whole periods."""
+
+    first: int
+    before: Ints
+    sources: Ints
+
+
 class Mixture:
     """The random pattern. Sources of weight 0 have no part in it."""
 
-    def __init__(self, seed: int, weights: Sequence[int], label: str = "") -> None:
-        self._all_weights = np.array(weights, np.int64)
-        self._active = np.flatnonzero(self._all_weights)
-        self._weights = self._all_weights[self._active]
+    def __init__(self, seed: int, weights: Sequence[int] | Ints, label: str = "") -> None:
+        all_weights = np.array(weights, np.int64)
+        self._count, self._active = len(all_weights), np.flatnonzero(all_weights)
+        self._weights = all_weights[self._active]
         self._cycle = int(self._weights.sum())
         self._periods_in_cycle = -(-self._cycle // PERIOD)
         self._tree_key, self._period_key = key(seed, "tree", label), key(seed, "period", label)
-        level = np.zeros(1 << (len(self._active) - 1).bit_length(), np.int64)
-        level[: len(self._active)] = self._weights
-        self._levels: list[tuple[Ints, Ints]] = []  # the weights left and right of each node, from the root down
-        while len(level) > 1:
-            self._levels.insert(0, (level[0::2], level[1::2]))
-            level = level[0::2] + level[1::2]
-        self._page = lru_cache(2)(lambda page: self.stretch(page * _PAGE, (page + 1) * _PAGE))
+        self._depth = (len(self._active) - 1).bit_length()
+        tree = np.zeros(2 << self._depth, np.int64)  # the children of node n are 2n and 2n + 1
+        tree[1 << self._depth :][: len(self._active)] = self._weights
+        for first in (1 << level for level in reversed(range(self._depth))):
+            np.add(tree[2 * first : 4 * first : 2], tree[2 * first + 1 : 4 * first : 2], out=tree[first : 2 * first])
+        left, right = tree[0::2], tree[1::2]
+        self._lighter, self._totals = np.minimum(left, right), np.maximum(left + right, 1)
+        self._left_is_lighter = left <= right
+        self._page: _Page | None = None
 
     def counts(self, slot: int) -> Ints:
         if len(self._active) == 1:
             return self.stretch(slot, slot)[0]
-        before, sources = self._page(slot // _PAGE)
-        return before + np.bincount(sources[: slot % _PAGE], minlength=len(before))
+        page = self._page
+        if page is None:  # where sources drop out, most phases end within a few slots of their start
+            page = self._page = self._page_of(self._period_of(slot), self._period_of(slot + PERIOD // 2) + 1)
+        elif not 0 <= slot - page.first <= len(page.sources):
+            first = self._period_of(slot) // _PAGE_PERIODS * _PAGE_PERIODS
+            page = self._page = self._page_of(first, first + _PAGE_PERIODS)
+        return page.before + np.bincount(page.sources[: slot - page.first], minlength=self._count)
 
     def stretch(self, first: int, last: int) -> tuple[Ints, Ints]:
-        before = np.zeros(len(self._all_weights), np.int64)
         if len(self._active) == 1:
+            before = np.zeros(self._count, np.int64)
             before[self._active] = first
             return before, np.full(last - first, self._active[0], np.int64)
-        periods = np.arange(self._period_of(first), self._period_of(max(first, last - 1)) + 2, dtype=np.int64)
-        edges = self._counts_at_edges(periods)
-        sources = self._permute(periods[:-1], np.diff(edges, axis=0))
-        skip = first - int(edges[0].sum())
+        page = self._page
+        if page is None or first < page.first or last > page.first + len(page.sources):
+            page = self._page_of(self._period_of(first), self._period_of(max(first, last - 1)) + 1)
+        skipped, sources = page.sources[: first - page.first], page.sources[first - page.first : last - page.first]
+        return page.before + np.bincount(skipped, minlength=self._count), sources
+
+    def _page_of(self, first_period: int, end_period: int) -> _Page:
+        periods = np.arange(first_period, end_period + 1, dtype=np.int64)
+        edges, before = self._counts_at_edges(periods), np.zeros(self._count, np.int64)
         before[self._active] = edges[0]
-        return before + np.bincount(sources[:skip], minlength=len(before)), sources[skip : skip + last - first]
+        sources = self._permute(periods[:-1], edges[1:] - edges[:-1])
+        sources.flags.writeable = False  # callers get views of it
+        return _Page(int(edges[0].sum()), before, sources)
 
     def _period_of(self, slot: int) -> int:
         cycle, offset = divmod(slot, self._cycle)
@@ -69,13 +90,13 @@ class Mixture:
     def _counts_at_edges(self, periods: Ints) -> Ints:
         cycles, period_in_cycle = np.divmod(periods[:, None], self._periods_in_cycle)
         cycle_keys = hash_many(self._tree_key, cycles[:1] if cycles[0, 0] == cycles[-1, 0] else cycles)
+        keys = hash_many(cycle_keys, np.arange(1 << self._depth, dtype=np.int64))
         slots = period_in_cycle * PERIOD
-        for left, right in self._levels:
-            node_keys = hash_many(cycle_keys, np.arange(len(left), 2 * len(left), dtype=np.int64))
-            lighter = _lighter_side(node_keys, slots, np.minimum(left, right), np.maximum(left + right, 1))
-            divided = np.empty((len(periods), 2 * len(left)), np.int64)
-            divided[:, 0::2] = np.where(left <= right, lighter, slots - lighter)
-            divided[:, 1::2] = slots - divided[:, 0::2]
+        for nodes in (slice(1 << level, 2 << level) for level in range(self._depth)):
+            lighter = _lighter_side(keys[:, nodes], slots, self._lighter[nodes], self._totals[nodes])
+            divided = np.empty((len(periods), nodes.stop), np.int64)
+            divided[:, 0::2] = left = np.where(self._left_is_lighter[nodes], lighter, slots - lighter)
+            np.subtract(slots, left, out=divided[:, 1::2])
             slots = divided
         counts: Ints = slots[:, : len(self._active)] + cycles * self._weights
         return counts

@@ -142,12 +142,13 @@ class Stretch:
 
     @cached_property
     def pattern(self) -> Pattern:
-        weighting, weights = self.phase.weighting, tuple(np.where(self._active, self._weights, 0).tolist())
+        turns, weights = self.phase.weighting.turns, self._weights * self._active
         if self.rules.widths is not None and np.ptp(self.widths[self._active]):
-            weights = integer_weights([Fraction(*pair) for pair in zip(weights, self.widths.tolist(), strict=True)])
-        if weighting.turns is None:
+            pairs = zip(weights.tolist(), self.widths.tolist(), strict=True)
+            weights = np.array(integer_weights([Fraction(*pair) for pair in pairs]), np.int64)
+        if turns is None:
             return Mixture(self.rules.seed, weights)
-        return RoundRobin(self.rules.seed, weights, weighting.turns, self.phase.start, self.phase.turn)
+        return RoundRobin(self.rules.seed, weights.tolist(), turns, self.phase.start, self.phase.turn)
 
     @cached_property
     def _draw_offsets(self) -> Ints:
@@ -191,6 +192,14 @@ class Stretch:
         if self.epoch == "each_once":
             return self.first_slot(lambda slot: bool(self._exhausted(slot).any()), change)
         return self.first_slot(self.lap_is_over, change) if self.rules.has_laps else change
+
+    @property
+    def known_end_of_lap(self) -> int | None:
+        """Where sources drop out and each slot is one sample, the lap lasts for as many slots as samples are left."""
+        if self.epoch != "each_once" or self.rules.widths is not None:
+            return None
+        end = self.phase.start + int(np.maximum(self._goals - self._drawn, 0)[self._has_weight].sum())
+        return end if self.phase.start < end <= self.rules.next_change(self.phase.position) else None
 
     def lap_is_over(self, slot: int) -> bool:
         epoch = self.epoch
@@ -257,6 +266,8 @@ class Timeline:
     def _end_of_lap(self, phase: Phase, lap: int) -> int:
         """The first slot after a lap; LAST_SLOT if it waits for a source that is too rare ever to run out."""
         while phase.lap <= lap:
+            if phase.lap == lap and (end := self.stretch(phase).known_end_of_lap):
+                return end
             if self.stretch(phase).end == LAST_SLOT:
                 return LAST_SLOT
             phase = self.following(phase)
