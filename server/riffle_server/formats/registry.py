@@ -97,9 +97,7 @@ def is_built_in(name: str | None) -> bool:
 
 def format_class(name: str) -> type[Format]:
     if is_built_in(name):
-        module, _, attribute = BUILT_IN[name][0].partition(":")
-        found: type[Format] = getattr(importlib.import_module(f"riffle_server.formats.{module}"), attribute)
-        return found
+        return _built_in_class(name)
     plugins = _plugins()
     if name in plugins.faults:
         raise RecipeError(plugins.faults[name])
@@ -137,9 +135,19 @@ def how_to_name_a_format() -> str:
     return " ".join([fix, *(f"Also, {fault}" for fault in plugins.faults.values())])
 
 
+@functools.cache
+def _built_in_class(name: str) -> type[Format]:
+    module, _, attribute = BUILT_IN[name][0].partition(":")
+    found: type[Format] = getattr(importlib.import_module(f"riffle_server.formats.{module}"), attribute)
+    return found
+
+
 def _suffix_in(path: str, known: Mapping[str, str]) -> str:
     name = last_part(path)
-    return next((name[dot.start() :] for dot in re.finditer(r"\.", name) if name[dot.start() :].lower() in known), "")
+    dot = name.find(".")
+    while dot >= 0 and name[dot:].lower() not in known:
+        dot = name.find(".", dot + 1)
+    return name[dot:] if dot >= 0 else ""
 
 
 @functools.cache

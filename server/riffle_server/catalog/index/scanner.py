@@ -17,6 +17,7 @@ from riffle_server.catalog.index.pieces import PieceReader, stored_schema
 from riffle_server.catalog.index.sequences import count_sequences
 from riffle_server.catalog.index.shards import ScannedShard, ScanTask
 from riffle_server.catalog.index.snapshot import BlockReader, Snapshot
+from riffle_server.catalog.index.source_scans import scan_all
 from riffle_server.catalog.index.survey import ShardSurvey
 from riffle_server.catalog.lazy.waiting import Threads
 from riffle_server.catalog.listing.listing import ListedShard
@@ -52,7 +53,8 @@ class Scanner:
         source, pack = selection.source, PackStage.of(selection.source)
         for_packing = pack is not None and pack.too_long == "split"
         scans = [ScanTask(listed, source.storage, for_packing, recipe.skip_damaged) for listed in selection.shards]
-        scanned = self._runner.run(scans, self.cache, f"scanning {source.name}", progress)
+        scan = partial(self._runner.run, cache=self.cache, activity=f"scanning {source.name}", progress=progress)
+        scanned = scan_all(scans, self.cache, scan)
         _check_has_rows(source, scanned)
         (stored, conflicts), infos = stored_schema(scanned), _shard_infos(scanned)
         run = partial(self._runner.run, cache=self.cache, activity=f"surveying {source.name}", progress=progress)

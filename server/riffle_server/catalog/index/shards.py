@@ -20,6 +20,7 @@ from riffle_server.formats.pointers import check_pointers
 from riffle_server.formats.registry import find_format
 from riffle_server.order.constants import DIGEST_SAMPLE_BYTES, DIGEST_WHOLE_BYTES
 from riffle_server.order.keys import Ints
+from riffle_server.recipe.values import FormatChoice
 from riffle_server.storage.access import Storage, remote_protocol
 from riffle_server.storage.cache.cache import Cache
 from riffle_server.storage.files import File, FileChanged, FileInfo
@@ -42,9 +43,11 @@ class ScannedShard:
     @cached_property
     def first_rows(self) -> Ints:
         """The number of each piece's first row, and then the number of rows."""
-        return np.append(0, np.cumsum(self.scan.each_piece("rows") - self.scan.each_piece("unfinished")))
+        firsts = np.zeros(len(self.scan.pieces) + 1, np.int64)
+        (self.scan.each_piece("rows") - self.scan.each_piece("unfinished")).cumsum(out=firsts[1:])
+        return firsts
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return int(self.first_rows[-1])
 
@@ -55,6 +58,19 @@ class ScannedShard:
     @cached_property
     def cache_key(self) -> str:
         return records.cache_key(_cache_key(self.listed, self.for_packing), self.digest, self.samples)
+
+    @property
+    def header(self) -> dict[str, Any]:
+        """What the cache keeps besides its schema and pieces, as JSON values."""
+        return {
+            "details": self.scan.details,
+            "mappable": self.scan.mappable,
+            "warnings": self.scan.warnings,
+            "digest": self.digest,
+            "thorough": self.digest_is_thorough,
+            "inodes": _inodes(self.listed),
+            "samples": self.samples,
+        }
 
 
 def open_shard(listed: ListedShard, storage: Storage) -> Shard:
@@ -81,9 +97,11 @@ class ScanTask:
         header, (schema, pieces) = records.decode(record)
         if header["inodes"] != _inodes(self.listed) and not _has_samples(self.listed, header["samples"]):
             return None
-        table = np.frombuffer(pieces, "<i8").reshape(-1, len(Piece._fields))
+        return self.restore(header, schema, np.frombuffer(pieces, "<i8").reshape(-1, len(Piece._fields)))
+
+    def restore(self, header: Mapping[str, Any], schema: bytes, pieces: Ints) -> ScannedShard:
         warnings = tuple(ScanWarning(*each) for each in header["warnings"])
-        scan = Scan(_read_schema(schema), table, header["details"], mappable=header["mappable"], warnings=warnings)
+        scan = Scan(_read_schema(schema), pieces, header["details"], mappable=header["mappable"], warnings=warnings)
         return ScannedShard(
             self.listed, scan, header["digest"], header["thorough"], self.for_packing, samples=header["samples"]
         )
@@ -96,17 +114,8 @@ class ScanTask:
             if not (self.skip_damaged and (is_damage(error) or was_skipped)):
                 raise
             return ScannedShard(self.listed, Scan.of(pa.schema([]), []), "damaged", True, self.for_packing, str(error))
-        header = {
-            "details": shard.scan.details,
-            "mappable": shard.scan.mappable,
-            "warnings": shard.scan.warnings,
-            "digest": shard.digest,
-            "thorough": shard.digest_is_thorough,
-            "inodes": _inodes(self.listed),
-            "samples": shard.samples,
-        }
         parts = shard.scan.schema.serialize().to_pybytes(), shard.scan.pieces.astype("<i8").tobytes()
-        cache.put("scans", _cache_key(self.listed, self.for_packing), records.encode(header, *parts))
+        cache.put("scans", _cache_key(self.listed, self.for_packing), records.encode(shard.header, *parts))
         return shard
 
     def scan(self) -> ScannedShard:
@@ -211,11 +220,21 @@ def _versions(listed: ListedShard) -> list[tuple[str, int, str]]:
     return [(info.path, info.size, info.version) for info in _files(listed)]
 
 
-def _cache_key(listed: ListedShard, for_packing: bool) -> str:
-    reader = find_format(listed.format)
+def stamp(listed: ListedShard) -> str:
+    """It changes whenever the shard's files may have."""
+    return ascii((_versions(listed), _inodes(listed)))
+
+
+def reading_key(choice: FormatChoice, for_packing: bool, files: object = None) -> str:
+    """Of all that decides a scan, given its files."""
+    reader = find_format(choice)
     for_packing = for_packing and isinstance(reader, TokenFormat)
     reading = reader.name, reader.version, reader.options, reader.as_released, for_packing
-    return records.cache_key(_RECORD_VERSION, _versions(listed), *reading)
+    return records.cache_key(_RECORD_VERSION, files, *reading)
+
+
+def _cache_key(listed: ListedShard, for_packing: bool) -> str:
+    return reading_key(listed.format, for_packing, _versions(listed))
 
 
 @lru_cache(256)  # thousands of shards then share one object
