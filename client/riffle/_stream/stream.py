@@ -13,6 +13,7 @@ from riffle._batch.batch import Batch, Provenance
 from riffle._batch.span import steps_of
 from riffle._stream import arguments, commits, ranks
 from riffle._stream.cursor import OPENED, READING, WAITING, Cursor, Place
+from riffle._stream.reweighting import Reweighting
 from riffle._stream.source_info import SourceInfo, describe_sources
 from riffle._transport.call import Received
 from riffle._transport.connection import Connection, again
@@ -77,6 +78,7 @@ class Stream:
         self._finalizer = weakref.finalize(self, self._connection.close)
         self._loop_step = [0]  # the calls' own threads report it
         self._warned: set[str] = set()
+        self._reweighting = Reweighting()
 
     @property
     def step(self) -> int:
@@ -177,6 +179,7 @@ class Stream:
         opened = self._open(request)
         ends_epoch = opened.checkpoint.epoch != self.epoch  # the last sources that had samples left may be at 0 now
         self._cursor.jump(opened, new_base=True, ends_epoch=ends_epoch)
+        self._reweighting = self._reweighting.again_at(self.step)
 
     def for_worker(self, index: int, count: int) -> Stream:
         """A stream of its own that yields every `count`-th step from here on, starting with number `index`."""
@@ -246,6 +249,9 @@ class Stream:
         cursor.check_open()
         if cursor.state is READING and connection.has_newcomer(self._request_from_here):
             connection.hang_up()
+        if self._reweighting.has_stopped(self.step):
+            self._reweighting = self._reweighting._replace(interval=0)
+            connection.hang_up()
         if not connection.calls or cursor.state not in (OPENED, READING):
             self._open(self._request_from_here())
             cursor.attach()
@@ -253,7 +259,7 @@ class Stream:
         try:
             cursor.wait()
             if not is_started:
-                connection.start(cursor.place.skip)
+                connection.start(cursor.place.skip, most_steps=self._reweighting.span_steps)
                 self._loop_step = [self.step]
                 for call in connection.calls:
                     call.loop_step = self._loop_step

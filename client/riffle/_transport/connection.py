@@ -77,12 +77,12 @@ class Connection:
             _close(self._probes.pop(call.endpoint) for call in calls if call.endpoint in self._probes)
             return opened
 
-    def start(self, skip: int, once: bool = False) -> None:
+    def start(self, skip: int, once: bool = False, most_steps: int = 0) -> None:
         calls = self.calls  # none are left if another thread has just forked
         offers = [call.wait_until_open() for call in calls]
         replicas = sorted(offer.replica for offer in offers)
         for call in calls:
-            span_steps = 1 if once else min(offer.span_steps for offer in offers)
+            span_steps = 1 if once else min(min(offer.span_steps, most_steps or offer.span_steps) for offer in offers)
             call.start(pb.Start(skip=skip, span_steps=span_steps, once=once, replicas=replicas))
 
     def send(self, **request: Any) -> None:
