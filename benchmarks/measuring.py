@@ -51,6 +51,7 @@ class Measurement:
     first_batch_seconds: float = 0.0  # from the start of the first process, which is the server if there is one
     rates: list[float] = field(default_factory=list)  # samples a second, in each round
     cpu_costs: list[float] = field(default_factory=list)  # CPU seconds of all processes for a million samples
+    loop_cpu_costs: list[float] = field(default_factory=list)  # the same without the server
     peak_bytes: int = 0  # of all processes
     server_peak_bytes: int = 0
 
@@ -99,14 +100,16 @@ class Trial:
         self._signal(signal.SIGSTOP)
         self._sample_memory(in_full=True)
         self.measurement.rates.append(end["samples"] / (end["time"] - start["time"]))
-        self.measurement.cpu_costs.append((cpu_after - cpu_before) / end["samples"] * 1e6)
+        costs = [(after - before) / end["samples"] * 1e6 for before, after in zip(cpu_before, cpu_after, strict=True)]
+        self.measurement.cpu_costs.append(sum(costs))
+        self.measurement.loop_cpu_costs.append(costs[0])
 
     def _signal(self, number: signal.Signals) -> None:
         for program in self._programs:
             program.signal(number)
 
-    def _cpu_seconds(self) -> float:
-        return sum(program.cpu_seconds() for program in self._programs)
+    def _cpu_seconds(self) -> list[float]:
+        return [program.cpu_seconds() for program in self._programs]
 
     def _report(self) -> dict[str, float]:
         deadline = time.monotonic() + PATIENCE_SECONDS

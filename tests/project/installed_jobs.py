@@ -96,6 +96,25 @@ def array_record():
         assert [batch["id"].tolist() for batch in stream] == [[1, 2]]
 
 
+def image():
+    from PIL import Image
+
+    Path("photos").mkdir()
+    Image.new("RGB", (12, 9), (10, 20, 30)).save("photos/0.png")
+    with riffle.Stream({"sources": ["photos"], "decode": {"bytes": {"image": {"size": 2}}}}, 1) as stream:
+        assert [batch["bytes"].tolist() for batch in stream] == [[[[[10, 20, 30]] * 2] * 2]]
+
+
+def audio():
+    import soundfile
+
+    Path("sounds").mkdir()
+    soundfile.write("sounds/0.flac", [0.25] * 8000, 8000)
+    with riffle.Stream({"sources": ["sounds"], "decode": {"bytes": {"audio": {"rate": 16_000}}}}, 1) as stream:
+        [[wave]] = [batch["bytes"] for batch in stream]
+    assert len(wave) == 16_000 and abs(wave[8000] - 0.25) < 0.001
+
+
 def plot():
     command("plan", "mix.yaml", "--plot", "plan.png")
     assert Path("plan.png").read_bytes().startswith(b"\x89PNG")

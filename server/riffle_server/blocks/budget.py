@@ -69,9 +69,11 @@ def window_bytes(run_order: RunOrder) -> int:
 
 
 def mean_sample_bytes(run_order: RunOrder, mark: Mark) -> int:
+    """As they are stored or, if that is more, as the sample stages leave them."""
+    scanned = run_order.scanned_recipe
     weights = zip(run_order.members, run_order.timeline.stretch(mark.phase).weights, strict=True)
     sizes = [
-        (run_order.scanned_recipe.sample_bytes(each.source), weight)
+        (max(scanned.sample_bytes(each.source), scanned.staged_sizes[each.source].sent), weight)
         for each, weight in weights
         if each.source is not None
     ]

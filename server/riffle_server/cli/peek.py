@@ -15,7 +15,7 @@ from riffle._wire.table import SpanTable
 from riffle_server.blocks.budget import mean_sample_bytes
 from riffle_server.blocks.store import BlockStore
 from riffle_server.cli.options import with_resources
-from riffle_server.cli.output import json_line, print_lines
+from riffle_server.cli.output import json_line, print_lines, print_notes
 from riffle_server.cli.plain import for_json, plain_rows, shortened
 from riffle_server.cli.reading import scan, seed_option, split_option
 from riffle_server.delivery.payload import PayloadReader
@@ -92,6 +92,7 @@ async def _print_samples(store: BlockStore, stream_state: StreamState, left: flo
 def _as_received(span: Span, tables: list[PlannedTable]) -> tuple[pa.RecordBatch, list[int], bool]:
     """The span's samples as a client would have them, their sources, and whether they end the epoch."""
     (table,) = tables
+    print_notes(table.bad_samples)
     payload = PayloadReader(table.payload or ())
     data = bytearray(payload.left)
     payload.read_into(memoryview(data))

@@ -54,10 +54,6 @@ class _Sink:
         return self._payload
 
 
-def batch_payload(batch: pa.RecordBatch, added: Sequence[Column] = ()) -> Payload:
-    return _Sink().payload_of(batch, added)
-
-
 def gather_payload(
     columns: Columns, blocks: Sequence[Block], which: Ints, rows: Ints, added: Sequence[Column] = ()
 ) -> Payload:

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, TypeVar, cast
 from weakref import WeakKeyDictionary
@@ -26,7 +26,8 @@ from riffle_server.delivery.in_place import Extent, InPlace, announce
 from riffle_server.delivery.payload import Payload
 from riffle_server.delivery.replicas import ReplicaAssignment
 from riffle_server.delivery.spans import ConsumerId, Span, SpanCutter
-from riffle_server.delivery.tables import OwnSamples, TableMaker
+from riffle_server.delivery.staging import Staging
+from riffle_server.delivery.tables import OwnSamples, Slices, TableMaker
 from riffle_server.machine import CORES
 from riffle_server.order.keys import Ints
 from riffle_server.order.samples import MAX_SPAN_POSITIONS, Samples
@@ -40,6 +41,7 @@ _PLANS_AT_ONCE = 6  # the first batch should not wait for all the planning
 _MOST_PLANS = 64
 GATHERERS = ThreadPoolExecutor(min(max(2, CORES), 16), "gather")
 _IN_PLACE: WeakKeyDictionary[BlockSet, InPlace] = WeakKeyDictionary()  # the consumers of a set share one
+_STAGING: WeakKeyDictionary[BlockSet, Staging] = WeakKeyDictionary()
 
 
 @dataclass(slots=True)
@@ -50,7 +52,13 @@ class PlannedTable:
     own: OwnSamples
     needs: Needs
     extents: list[list[Extent]] | None = None  # of each row, if no blocks are needed
+    slices: Slices | None = None  # once they are on their way through the sample stages
     payload: Payload | None = None
+    bad_samples: list[str] = field(default_factory=list)
+
+    @property
+    def is_gathered(self) -> bool:
+        return bool(self.payload or self.slices)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +86,9 @@ class SpanProducer(Generic[T]):
         if self._block_set not in _IN_PLACE:
             _IN_PLACE[self._block_set] = InPlace(run_order.scanned_recipe, self._block_set.columns)
         self._in_place = _IN_PLACE[self._block_set]
+        if run_order.scanned_recipe.changing_stages and self._block_set not in _STAGING:
+            _STAGING[self._block_set] = Staging(run_order.scanned_recipe, store.budget.decoding)
+        self._staging, self._stages_ahead = _STAGING.get(self._block_set), False
         self._reservation = Reservation(run_order, mark, mark, consumer_id.world_size * consumer_id.workers)
         self._plans: deque[_Plan] = deque()
         self._planned_bytes = self._lead = 0  # of the job's samples, over all its consumers
@@ -88,8 +99,14 @@ class SpanProducer(Generic[T]):
         self._assignment: ReplicaAssignment | None = None
 
     def start(
-        self, skip: int, span_steps: int, assignment: ReplicaAssignment | None = None, prefetch: bool = True
+        self,
+        skip: int,
+        span_steps: int,
+        assignment: ReplicaAssignment | None = None,
+        prefetch: bool = True,
+        stages_ahead: bool = False,
     ) -> None:
+        """With `stages_ahead`, the next span enters the sample stages early, so that they never idle."""
         # The first span lies well within one window, yet touches most of it, so that the second does not stall.
         step_bytes = self._first_sample_bytes * max(
             self._run_order.rules.widths or (self._run_order.steps.global_batch,)
@@ -97,8 +114,9 @@ class SpanProducer(Generic[T]):
         opening = window_bytes(self._run_order) // 64 // (step_bytes * self._consumer_id.workers)
         first_steps = max(1, min(span_steps, opening)) if prefetch else span_steps
         self._cutter = SpanCutter(self._run_order, self._reservation.head, self._consumer_id, skip, first_steps)
-        self._span_steps, self._assignment = span_steps, assignment
-        self._lead = self._store.budget.prefetch * (len(assignment.replicas) if assignment else 1) if prefetch else 0
+        self._span_steps, self._assignment, self._stages_ahead = span_steps, assignment, stages_ahead
+        sharing_blocks = len(assignment.replicas) if assignment and not self._staging else 1
+        self._lead = self._store.budget.prefetch * sharing_blocks if prefetch else 0
         self._reservation.in_order = prefetch
         self._block_set.reservations.add(self._reservation)
 
@@ -107,6 +125,7 @@ class SpanProducer(Generic[T]):
         self._reservation.active_at = time.monotonic()
 
     def close(self) -> None:
+        self._tables.is_closed = True
         self._block_set.reservations.discard(self._reservation)
 
     async def next(self) -> T:
@@ -128,13 +147,7 @@ class SpanProducer(Generic[T]):
     async def _complete(self, next_plan: Callable[[], _Plan]) -> T:
         def attempt() -> tuple[_Plan, list[T]]:
             plan = next_plan()
-            for table in plan.tables:
-                if table.extents:
-                    table.payload = self._tables.from_files(table.columns, table.own, table.extents)
-                    continue
-                blocks = list(map(self._block_set.blocks.get, table.needs.keys))
-                if all(blocks):
-                    self._gather(table, cast(list[Block], blocks))
+            self._gather_what_is_there(plan)
             if all(table.payload for table in plan.tables):
                 return plan, [self._finish(plan.span, plan.tables)]
             if self._lead:  # there is time, and storage should not idle once these blocks have come
@@ -146,12 +159,26 @@ class SpanProducer(Generic[T]):
         if finished:
             return finished[0]
         for table in plan.tables:
-            if table.payload is None and self._store.is_full:
+            if not table.is_gathered and self._store.is_full:
                 async with self._block_set.when_full:
                     await self._load_and_gather(table)
-            elif table.payload is None:
+            elif not table.is_gathered:
                 await self._load_and_gather(table)
+        if self._stages_ahead and self._plans:
+            await self._in_thread(partial(self._gather_what_is_there, self._plans[0]))
+        for table in plan.tables:
+            if table.slices:
+                slices = [await asyncio.wrap_future(each) for each in table.slices]
+                table.bad_samples = [problem for each in slices for problem in each.bad.values()]
+                table.payload = await self._in_thread(partial(self._tables.from_stages, table.own, slices))
         return await self._in_thread(lambda: self._finish(plan.span, plan.tables))
+
+    def _gather_what_is_there(self, plan: _Plan) -> None:
+        for table in plan.tables:
+            if table.extents:
+                table.payload = self._tables.from_files(table.columns, table.own, table.extents)
+            elif not table.is_gathered and all(blocks := list(map(self._block_set.blocks.get, table.needs.keys))):
+                self._gather(table, cast(list[Block], blocks))
 
     def _next_plan(self) -> _Plan:
         self._plan_ahead(_PLANS_AT_ONCE, not self._plans)
@@ -193,7 +220,7 @@ class SpanProducer(Generic[T]):
         positions = int(span.steps.rows.sum()) * self._consumer_id.world_size * self._consumer_id.workers
         # Tiny samples count for more, so that the lead stays within the positions that the order keeps.
         size = positions * max(sample_bytes, self._lead // (2 * MAX_SPAN_POSITIONS))
-        seeded = self._tables.needs_positions
+        seeded = self._staging is not None
         return _Plan(
             span, [self._table(each, span.positions(n) if seeded else None) for n, each in enumerate(span.tables)], size
         )
@@ -202,7 +229,9 @@ class SpanProducer(Generic[T]):
         sources, places = self._run_order.source_numbers[samples.sources], None
         leaves = self._run_order.leaf_numbers[samples.sources]
         if self._assignment:
-            places = np.flatnonzero(self._assignment.owns(samples.addresses >> ROW_BITS))
+            # Sample stages cost more than reading, and a table of paths may be a single block.
+            dealt = positions if self._staging and positions is not None else samples.addresses >> ROW_BITS
+            places = np.flatnonzero(self._assignment.owns(dealt))
             samples, positions = samples.take(places), None if positions is None else positions[places]
         own = OwnSamples(sources if places is None else sources[places], samples.addresses, positions)
         needs = self._block_set.needs(self._run_order, samples)
@@ -220,7 +249,12 @@ class SpanProducer(Generic[T]):
             ]
             which, rows = np.zeros_like(which), np.arange(len(rows), dtype=np.int64)
             self._block_set.check_mapped(keys)
-        table.payload = self._tables.from_blocks(table.columns, table.own, Picked(blocks, which, rows))
+        if self._staging:
+            table.slices = self._tables.start_stages(
+                self._staging, table.columns, table.own, Picked(blocks, which, rows)
+            )
+        else:
+            table.payload = self._tables.from_blocks(table.columns, table.own, Picked(blocks, which, rows))
 
     async def _load_and_gather(self, table: PlannedTable) -> None:
         keys, which, rows = table.needs

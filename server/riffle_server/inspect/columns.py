@@ -54,7 +54,7 @@ class LeftOut:
 def columns_by_source(scanned_recipe: ScannedRecipe) -> dict[str, list[Column]]:
     pack, found = scanned_recipe.recipe.pack, {}
     for source, schema in zip(scanned_recipe.sources, scanned_recipe.columns(single_source=True), strict=True):
-        columns = list(map(Column.of, schema))
+        columns = list(map(Column.of, scanned_recipe.after_stages(schema)))
         if pack:  # what is sent also has the documents' lengths, and with `shift` one more token
             columns = [replace(each, shape=(pack.length,)) for each in columns if None not in each.shape]
         found[source.name] = columns

@@ -34,13 +34,16 @@ from riffle_server.order.timeline import Weighting
 from riffle_server.order.window import ROW_BITS, ROW_MASK, UNSHUFFLED
 from riffle_server.recipe.values import Group, Recipe, Source
 from riffle_server.run.paces import windows_at_once
+from riffle_server.run.sample_sizes import SampleSize, measure
 from riffle_server.stages.columns import ColumnsStage
 from riffle_server.stages.editing.matching import written_name
 from riffle_server.stages.editing.row_set import RowSet
 from riffle_server.stages.packer import Packer, as_companion, narrowest_type, packed_schema
 from riffle_server.stages.registry import STAGES
-from riffle_server.stages.rows import ROW_ID, Mask
-from riffle_server.stages.samples import SampleContext, SampleStage
+from riffle_server.stages.rows import ROW_ID, Mask, shards_and_rows
+from riffle_server.stages.samples import SampleBatch, SampleContext, SampleStage
+from riffle_server.storage.access import Storage
+from riffle_server.storage.file_list import FileList, FileListInfo
 
 
 class ScannedRecipe:
@@ -70,7 +73,8 @@ class ScannedRecipe:
             )
         self.shares = self._each_in_turn() if evaluation else self.weigher.shares()
         self.schedule = [] if evaluation else [(entry.at, self.weigher.shares(entry)) for entry in recipe.schedule]
-        self.sample_stages = list(_sample_stages(found))
+        self.sample_stages = list(_sample_stages(found, evaluation))
+        self.changing_stages = [stage for stage in self.sample_stages if stage.changes_samples]
         self.makes_fillers = any(stage.makes_fillers for stage in self.sample_stages)
         self.withheld = [
             Runs.union(stage.withheld(source) for stage in self.sample_stages) if self.sample_stages else NOTHING
@@ -194,6 +198,38 @@ class ScannedRecipe:
     def sample_bytes(self, source: int) -> int:
         return self.snapshots[source].sample_bytes
 
+    @cached_property
+    def staged_sizes(self) -> list[SampleSize]:
+        """For each source, of its samples in the sample stages. The first look reads and decodes some."""
+
+        def read(source: int, block: int) -> Iterator[tuple[Ints, pa.RecordBatch]]:
+            for ids, rows in self._rows(source, block, False):
+                kept = ~self.withheld[source].contains(ids)
+                yield ids[kept], conform(rows.filter(as_array(kept)), self._own_columns[source])
+
+        def blocks(source: int) -> int:
+            if self.recipe.pack or all(each.of(self.sources[source]) is None for each in self.changing_stages):
+                return 0
+            return 1 if source in self.lazy else self.snapshots[source].block_count
+
+        return measure(self.changing_stages, list(map(blocks, range(len(self.sources)))), read)
+
+    def after_stages(self, columns: pa.Schema) -> pa.Schema:
+        """What the sample stages make of these columns."""
+        nothing = np.empty(0, np.int64)
+        samples = SampleBatch(pa.RecordBatch.from_pylist([], columns), nothing, nothing, nothing, nothing > 0)
+        for stage in self.changing_stages:
+            samples = stage.apply(samples)
+        return samples.rows.schema
+
+    def origin(self, source: int, row_id: int) -> str:
+        """For messages: a row's own file, or else its place in its shard."""
+        shards, (shard, row) = self._shards[self.sources[source].key], map(int, shards_and_rows(np.array(row_id)))
+        file = self.snapshots[source].listed[shard].file
+        if isinstance(file, FileListInfo):
+            return FileList(file, Storage(self.sources[source].storage).file).members(row, row + 1)[0].path
+        return shards.place(shard, row)
+
     def sample_size(self, leaf: int) -> float:
         """What one sample counts for in shares."""
         return self.leaves[leaf].real_tokens / max(self.leaves[leaf].samples, 1) if self.weigher.by == "tokens" else 1.0
@@ -297,11 +333,11 @@ class ScannedRecipe:
         return Shares(asked, Weighting(tuple(self.sizes.tolist())), (Stated(0.0, b""),) * len(sizes), empty)
 
 
-def _sample_stages(found: Found) -> Iterator[SampleStage[Any]]:
+def _sample_stages(found: Found, evaluation: bool) -> Iterator[SampleStage[Any]]:
     for kind in STAGES:
         if issubclass(kind, SampleStage) and any(kind.of(source) is not None for source in found.sources):
             schemas = [snapshot.schema for snapshot in found.snapshots]
-            yield kind(SampleContext(found.sources, schemas, found.shards, found.loaded[kind.key]))
+            yield kind(SampleContext(found.sources, schemas, found.shards, found.loaded[kind.key], evaluation))
 
 
 def _in_yaml(name: str) -> str:

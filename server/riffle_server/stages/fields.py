@@ -53,8 +53,8 @@ class NestedField:
             return pa.array([each and each.encode(errors="replace") for each in texts], pa.string())
 
 
-def find_field(name: str, schema: pa.Schema, survey: Survey) -> NestedField | None:
-    """JSON states no types, so the first look at one of its fields reads the column in all shards."""
+def find_field(name: str, schema: pa.Schema, survey: Survey | None = None) -> NestedField | None:
+    """JSON states no types, so the first look at one of its fields reads the column in all shards, with `survey`."""
     column, rest = _split(name, schema.names)
     if not column:
         return None
@@ -66,7 +66,7 @@ def find_field(name: str, schema: pa.Schema, survey: Survey) -> NestedField | No
         kind, path = kind.field(child).type, [*path, child]
     if not rest:
         return NestedField(column, tuple(path), "", kind)
-    if kind not in _TEXTS:
+    if kind not in _TEXTS or survey is None:
         return None
     field = NestedField(column, tuple(path), rest, None)
     # Unfiltered, so that all splits get the same type.

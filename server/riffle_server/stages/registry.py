@@ -12,10 +12,14 @@ _NAMES = (
     "limit:LimitStage",
     "template:TemplateStage",
     "tokenize:TokenizeStage",
+    "media.load:PathsStage",
     "partition:PartitionStage",
     "buckets:BucketsStage",
     "columns:ColumnsStage",
     "pack:PackStage",
     "editing.ban:BanStage",
+    "media.load:LoadStage",
+    "media.decode:DecodeStage",
+    "media.bad_samples:BadSamplesStage",
 )
 STAGES: tuple[type[Stage[Any]], ...] = tuple(resolve_name(f"{__package__}.{name}") for name in _NAMES)

@@ -10,6 +10,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from riffle_server.order.keys import Ints
+from riffle_server.storage.secrets import redact_path
 
 TOKENS = "input_ids"
 Mask = npt.NDArray[np.bool_]
@@ -38,6 +39,10 @@ class SourceShards(NamedTuple):
     rows: Sequence[int]
     by_byte: frozenset[int] = frozenset()  # shards whose rows are numbered by their first bytes, as a lazy scan has it
     rows_at: Callable[[int, Ints], Ints] | None = None  # of other shards: the rows that start at these bytes, or -1
+
+    def place(self, shard: int, row: int) -> str:
+        """For messages."""
+        return f"{'the row at byte' if shard in self.by_byte else 'row'} {row:,} of {redact_path(self.paths[shard])}"
 
 
 _SLICE_BYTES = 2 << 20

@@ -7,8 +7,10 @@ may change the samples of each span once they are gathered.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from riffle_server.order.keys import Ints
@@ -25,16 +27,31 @@ class SampleContext(NamedTuple):
     schemas: Sequence[pa.Schema]  # of their rows, after the block stages
     shards: Sequence[SourceShards]  # of all the recipe's sources
     loaded: Mapping[str, Loaded]  # what its `load` gave
+    evaluation: bool = False  # if so, a stage should leave out its augmentations
 
 
 class SampleBatch(NamedTuple):
-    """The samples of one span that this server sends, which may be none. The arrays have an entry for each."""
+    """Some of the samples that this server sends, which may be none. The arrays have an entry for each."""
 
     rows: pa.RecordBatch
     sources: Ints
     row_ids: Ints | None  # None for packed sequences
     seeds: Ints  # as in `batch.seed`. All random draws must come from these
     valid: Mask
+    bad: Mapping[int, str] = MappingProxyType({})  # why a stage could not use a sample, by its index here
+    files: Mapping[str, Mapping[int, str]] = MappingProxyType({})  # the paths that `load` read, by column and item
+
+    def with_column(self, field: pa.Field, column: pa.Array) -> SampleBatch:
+        """It takes the place of a column of that name."""
+        rows, index = self.rows, self.rows.schema.get_field_index(field.name)
+        return self._replace(
+            rows=rows.append_column(field, column) if index < 0 else rows.set_column(index, field, column)
+        )
+
+    def with_bad(self, reasons: Mapping[int, str]) -> SampleBatch:
+        """These samples become errors or fillers, as `on_bad_sample` says. They must be bad on every replay."""
+        valid = self.valid & ~np.isin(np.arange(len(self.valid)), list(reasons))
+        return self._replace(valid=valid, bad={**reasons, **self.bad})
 
 
 class SampleStage(Stage[Options]):
@@ -59,7 +76,8 @@ class SampleStage(Stage[Options]):
     def apply(self, samples: SampleBatch) -> SampleBatch:
         """Changes or adds columns, whose types must not depend on which samples are here.
 
-        It runs in a thread of the server, so work on single samples belongs in the worker pool. It passes over samples
-        that are not `valid`, and may make more so. Whatever it leaves in their rows is replaced by zeros.
+        Several threads of the server run it, each on a slice of a span. It may wait for storage, but work on single
+        samples belongs in the worker pool. It passes over samples that are not `valid`, and may make more so. Whatever
+        it leaves in their rows is replaced by zeros. It also runs on a few rows as a recipe opens, to measure them.
         """
         return samples

@@ -33,6 +33,7 @@ _MOST_STEPS_AHEAD = 1 << 26  # no span is longer, whatever a client acknowledges
 class Totals:
     samples: int = 0  # sent
     bytes: int = 0
+    bad_samples: int = 0  # sent as fillers
     waited_seconds: float = 0.0  # for which loops have waited for data
 
 

@@ -130,6 +130,7 @@ class Opener:
             if seeker is None or not _is_same(seeker.scanned_recipe, scanned):
                 seeker = self._known[scope, scanned.identity] = Seeker(scanned)
             self._used_at[seeker] = time.monotonic()
+        _ = seeker.scanned_recipe.staged_sizes  # here, where waiting for storage holds up no other stream
         return seeker
 
 

@@ -59,6 +59,7 @@ class _Figures(Collector):
         return [
             ("sent_samples", "Samples sent to consumers.", sent.samples),
             ("sent_bytes", "Data sent to consumers.", sent.bytes),
+            ("bad_samples", "Samples that could not be decoded, and were sent as fillers.", sent.bad_samples),
             ("loop_wait_seconds", "Time for which loops waited for data.", sent.waited_seconds),
             ("blocks_decoded", "Blocks read and decoded.", state.blocks.loads),
             ("storage_read_bytes", "Data read from shards.", COUNTERS.bytes_read),

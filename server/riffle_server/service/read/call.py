@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import os
 import time
 from collections.abc import Callable
@@ -35,7 +36,9 @@ from riffle_server.service.read.shared_slots import SharedSlots
 from riffle_server.service.requests import Stopping, check_open, parse, sendable
 from riffle_server.service.state import ServerState
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
+_NAMED_BAD_SAMPLES = 100  # to a client. Later ones are reported whenever their count has doubled
 _OPEN_SECONDS = 30  # for which a call may stay silent before its Open
 _CACHE_IS_FULL = (
     "The server's memory and cache folder are full, so it reads blocks again and again. That costs only speed. Raise "
@@ -59,6 +62,7 @@ class ReadCall:
         self._ended: asyncio.Future[RiffleError] = asyncio.get_running_loop().create_future()
         self._recipe = pb.RecipeRef()
         self._consumer: Consumer | None = None
+        self._bad_samples = 0
         self._producer: SpanProducer[Delivery] | None = None
 
     async def run(self) -> None:
@@ -214,7 +218,7 @@ class ReadCall:
         self._state.run_ahead.reserve(window)
         self._cleanup.callback(self._state.run_ahead.release, window)
         assignment = ReplicaAssignment(self._state.replica, tuple(start.replicas)) if len(start.replicas) > 1 else None
-        producer.start(start.skip, window.span_steps, assignment, not start.once)
+        producer.start(start.skip, window.span_steps, assignment, not start.once, bool(window.staged))
 
     async def _send_spans(self, consumer: Consumer, producer: SpanProducer[Delivery], packager: Packager) -> None:
         gathering: asyncio.Future[Delivery] | None = None
@@ -247,6 +251,12 @@ class ReadCall:
         totals = self._state.jobs.totals
         totals.samples += delivery.samples
         totals.bytes += delivery.size
+        totals.bad_samples += len(delivery.bad_samples)
+        for problem in delivery.bad_samples:
+            log.warning("%s", problem)
+            count = self._bad_samples = self._bad_samples + 1
+            if count <= _NAMED_BAD_SAMPLES or count.bit_count() == 1:
+                await self._replies.send(warning=sendable(f"{problem} Bad samples so far: {count:,}."))
         await self._replies.deliver(delivery)
 
 

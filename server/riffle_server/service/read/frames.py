@@ -26,6 +26,7 @@ class Delivery:
     before: Mark
     samples: int
     size: int
+    bad_samples: list[str]  # what was wrong with each that became a filler
 
 
 def data_frame(payload: PayloadReader) -> bytes:
@@ -75,7 +76,9 @@ class Packager:
         frames = deque([pb.Reply(span=message).SerializeToString()])
         while payload.left and not all(table.extents for table in tables):
             frames.append(data_frame(payload))
-        return Delivery(frames, payload, span.before, samples, size)
+        return Delivery(
+            frames, payload, span.before, samples, size, [each for table in tables for each in table.bad_samples]
+        )
 
     def _new_checkpoint(self, after: Mark, ends_epoch: bool) -> checkpoint_pb2.Checkpoint | None:
         if not ends_epoch and (after.phase, after.rounds) == (self._last_sent.phase, self._last_sent.rounds):

@@ -17,6 +17,7 @@ from riffle_server.run.run_order import StreamState
 _SPAN_BYTES = 32 << 20  # each span costs a fixed amount of Python on both sides
 _MIN_SPAN_BYTES = 32 << 10
 _SPAN_SAMPLES = 1 << 13
+_STAGED_SAMPLES = 256  # of a span. However small they come out, each may take milliseconds to fetch and decode
 _MIN_SAMPLE_BYTES = 256  # the plans of the spans ahead take memory for each sample too
 _DEPTH = 3
 _SPARE = 2  # a loop still holds a batch of one span when it takes the next
@@ -29,6 +30,7 @@ class FlowWindow:
     step_bytes: int  # estimated
     span_steps: int
     spare: int = 0  # acknowledged spans that a client may go on using in shared memory
+    staged: int = 0  # spans that pass the sample stages ahead of their turn
 
     @property
     def span_bytes(self) -> int:
@@ -46,12 +48,12 @@ class FlowWindow:
     @property
     def reserved(self) -> int:
         """What the server may hold for it. Large steps are made and sent one at a time."""
-        return self.span_bytes if self.is_large else self.span_bytes * (self.depth + self.spare)
+        return self.span_bytes if self.is_large else self.span_bytes * (self.depth + self.spare + self.staged)
 
     def as_started(self, asked_steps: int, shares_memory: bool) -> FlowWindow:
         """Replicas must agree on the steps of a span, so the client has the last word."""
         steps = min(asked_steps, _SPAN_SAMPLES) or self.span_steps
-        return FlowWindow(self.step_bytes, steps, self.spare if shares_memory else 0)
+        return FlowWindow(self.step_bytes, steps, self.spare if shares_memory else 0, self.staged)
 
 
 class RunAhead:
@@ -73,12 +75,15 @@ class RunAhead:
         left = max(0, self._budget.run_ahead - self.reserved - self._offered)
         part = min(self._budget.run_ahead // (consumer_id.world_size * consumer_id.workers), left // 3)
         spare = _SPARE if may_share_memory else 0
-        fair = max(part // (_DEPTH + spare), min(part // _DEPTH, _KEPT_SPAN_BYTES - 1))
+        staged = int(bool(run_order.scanned_recipe.changing_stages) and step_bytes <= _LARGE_STEP_BYTES)
+        fair = max(part // (_DEPTH + staged + spare), min(part // (_DEPTH + staged), _KEPT_SPAN_BYTES - 1))
         positions = global_batch * consumer_id.workers  # from one step of this consumer to its next
         most = min(_SPAN_BYTES // step_bytes, _SPAN_SAMPLES // batch, MAX_SPAN_POSITIONS // positions)
+        if staged:
+            most = min(most, _STAGED_SAMPLES // batch)
         steps = max(1, min(most, max(fair, _MIN_SPAN_BYTES) // step_bytes))
         can_afford_spares = _KEPT_SPAN_BYTES <= steps * step_bytes <= fair
-        return FlowWindow(step_bytes, steps, spare if can_afford_spares else 0)
+        return FlowWindow(step_bytes, steps, spare if can_afford_spares else 0, staged)
 
     @contextlib.contextmanager
     def offering(self, window: FlowWindow) -> Iterator[None]:
