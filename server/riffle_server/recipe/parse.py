@@ -18,6 +18,7 @@ _KEYS = (*LIST_KEYS, "seed", "mix", "by", "epoch", "schedule", "on_error", "acce
 _KEYS_OF_MIX = {"temperature": "{temperature: 2}", "cap": "{temperature: 2, cap: 65_536}"}
 _CHANGES: tuple[Change, ...] = ("weights", "sources", "data")
 _UNITS: tuple[Literal["samples", "tokens"], ...] = ("samples", "tokens")
+_OPENS_OBJECT = re.compile(r"(?:\s|(?://|#|```).*|/\*(?s:.*?)\*/)*+\{")  # after any comments, or a Markdown fence
 
 
 def parse_recipe(data: Mapping[str, Any], base: str, name: str) -> Recipe:
@@ -48,7 +49,7 @@ def is_recipe_text(raw: bytes) -> bool:
     try:
         document = load_text(text, "").value
     except RecipeError:
-        return re.search(key if text.lstrip().startswith("{") else rf"(?m)^{key}", text) is not None
+        return re.search(key if _OPENS_OBJECT.match(text) else rf"(?m)^{key}", text) is not None
     return isinstance(document, dict) and any(key in document for key in LIST_KEYS)
 
 
