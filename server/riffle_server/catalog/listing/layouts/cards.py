@@ -30,6 +30,8 @@ _FRONT_MATTER = re.compile(
     r"\s*---[ \t]*\n(---[ \t]*\n(?=\w+:))?.*?(?=^(---|\.\.\.)[ \t]*$|\Z)", re.DOTALL | re.MULTILINE
 )
 _DECLARES_CONFIGS = re.compile(r"""(^|[{,])\s*["']?configs["']?\s*:""", re.MULTILINE)
+_WHERE = ("data_files", "data_dir")
+_LIKE_WHERE = re.compile(r"(?i)data[-_ ]?(file|dir)s?")
 # What a config may tell the hub's readers, under the names of the formats' options.
 _OPTIONS = {
     "sep": "delimiter",
@@ -115,6 +117,7 @@ class Card:
 
     def _options(self, entries: Mapping[str, Node]) -> dict[str, Any]:
         options: dict[str, Any] = {}
+        without = f"To read the files without the card, write `path: {quoted(join(self._root, '**'))}`"
         for key, node in entries.items():
             if key in _OPTIONS:
                 options[_OPTIONS[key]] = node.plain() if node.is_list else node.text("text").replace("\\t", "\t")
@@ -124,10 +127,12 @@ class Card:
                 options |= {"header": True} if node.item.text == "0" else {}
             elif key == "header" and node.value is None:
                 options["header"] = False
+            elif key not in _WHERE and _LIKE_WHERE.fullmatch(key):  # or held-out files would be read as train's
+                raise node.error(f"a config has no such key. {suggestion(key, _WHERE)}Correct it. {without}.")
             elif key in _NOT_FOLLOWED:
                 raise node.error(
-                    "Riffle does not follow this key of a card. To read the files without the card, write "
-                    f"`path: {quoted(join(self._root, '**'))}`, and say the same with `format`, `where` or `columns`."
+                    f"Riffle does not follow this key of a card. {without}, and say the same with `format`, `where` "
+                    "or `columns`."
                 )
         return options
 

@@ -125,6 +125,8 @@ def test_a_card_below_the_path_gets_a_warning(data):
         ("data_files: [{split: train}]", "`path` is missing", []),
         ("data_files: [a.csv", "README.md line", []),
         ("data_files: [{split: train, path: a.csv}, {split: test, path: '*.csv'}]", "in both", ["a.csv"]),
+        ("data_file: a.csv", "data_file: .* Did you mean 'data_files'", ["a.csv"]),
+        ("Data-Dir: a", "Did you mean 'data_dir'", ["a.csv"]),
         ("data_files: a.csv, nrows: 5", "nrows: Riffle does not follow", ["a.csv"]),
     ],
 )
