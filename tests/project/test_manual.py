@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import tomllib
 from pathlib import Path
 
 import click
@@ -82,6 +83,12 @@ def test_every_environment_variable_is_in_the_manual():
     sources = [*(ROOT / "client").rglob("*.py"), *(ROOT / "server").rglob("*.py")]
     names = {name for path in sources for name in re.findall(r"RIFFLE_[A-Z_]*[A-Z]", path.read_text())}
     assert missing_from([page.name for page in PAGES if page.parent.name == "docs"], names) == []
+
+
+def test_the_readme_lists_just_the_extras_that_there_are():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    listed = re.search(r"The extras are (.*?), as in", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert set(re.findall(r"`(\w+)`", listed)) == extras.keys() - {"test", "dev"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
