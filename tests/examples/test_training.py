@@ -17,8 +17,10 @@ RUNS = {
     "finetune_t5.py": (6, 4, True),
     "accelerate_tiles.py": (5, 4, False),
     "lightning_tiles.py": (5, 3, False),
+    "sft_chat.py": (7, 4, False),
+    "dpo_pairs.py": (7, 4, False),
 }
-WITH_FRAMEWORKS = list(RUNS)[1:]
+WITH_FRAMEWORKS, WITH_TRL = list(RUNS)[1:4], list(RUNS)[4:]
 pytestmark = pytest.mark.timeout(450)
 
 
@@ -50,11 +52,13 @@ def global_batches(steps):
     [
         ("pretrain_gpt.py", "torchrun"),
         *((example, "fork") for example in WITH_FRAMEWORKS),
-        *(pytest.param(example, "torchrun", marks=pytest.mark.slow) for example in WITH_FRAMEWORKS),
+        *(pytest.param(example, "torchrun", marks=pytest.mark.slow) for example in WITH_FRAMEWORKS + WITH_TRL),
     ],
 )
 def test_a_killed_run_resumes_with_the_same_samples_and_weights(folder, example, launcher):
     killed_at, saved_at, resumes_alone = RUNS[example]
+    if example in WITH_TRL:
+        run_python("make_chat_data.py", cwd=folder)
     run_python("-m", "tests.frameworks.preempted", example, killed_at, launcher, cwd=folder)
 
     unbroken = steps_of(folder, "unbroken")

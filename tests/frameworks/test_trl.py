@@ -48,17 +48,10 @@ def pairs(count):
 
 
 def recipe_of(folder, rows, **keys):
-    def tokens(messages, prefix=""):
-        found = tokenizer().apply_chat_template(messages, return_dict=True, return_assistant_tokens_mask=True)
-        return {f"{prefix}input_ids": found["input_ids"], f"{prefix}loss_mask": found["assistant_masks"]}
-
-    stored = [
-        tokens(row["messages"])
-        if "messages" in row
-        else tokens(row["prompt"] + row["chosen"], "chosen_") | tokens(row["prompt"] + row["rejected"], "rejected_")
-        for row in rows
-    ]
-    return {"sources": [str(write_rows(folder / f"{len(rows)}.jsonl", stored))], **keys}
+    tokenizer().save_pretrained(folder / "tokenizer")
+    columns = {"chat": "messages"} if "messages" in rows[0] else {name: name for name in rows[0]}
+    tokenize = {"tokenizer": str(folder / "tokenizer"), **columns}
+    return {"sources": [str(write_rows(folder / f"{len(rows)}.jsonl", rows))], "tokenize": tokenize, **keys}
 
 
 def trainer(kind, folder, data, eval_dataset=None, options=None, **settings):
