@@ -23,6 +23,7 @@ SCENARIOS = {
     "one-read": Scenario("benchmarks.scenarios.scaling:one_read_for_all_ranks"),
     "shuffle": Scenario("benchmarks.scenarios.quality:shuffle"),
     "padding": Scenario("benchmarks.scenarios.quality:padding"),
+    "chat": Scenario("benchmarks.scenarios.chat:conversations"),
     "members": Scenario("benchmarks.scenarios.partitions:proportional_members"),
     "classes": Scenario("benchmarks.scenarios.partitions:balanced_classes"),
     "buckets": Scenario("benchmarks.scenarios.partitions:buckets", needs_peers=True),
