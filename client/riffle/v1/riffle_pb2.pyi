@@ -162,14 +162,18 @@ class Reply(_message.Message):
     def __init__(self, more: bool = ..., data: _Optional[bytes] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., opened: _Optional[_Union[Opened, _Mapping]] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., warning: _Optional[str] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("activity", "shards_done", "shards")
+    __slots__ = ("activity", "shards_done", "shards", "seconds_left", "advice")
     ACTIVITY_FIELD_NUMBER: _ClassVar[int]
     SHARDS_DONE_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    ADVICE_FIELD_NUMBER: _ClassVar[int]
     activity: str
     shards_done: int
     shards: int
-    def __init__(self, activity: _Optional[str] = ..., shards_done: _Optional[int] = ..., shards: _Optional[int] = ...) -> None: ...
+    seconds_left: int
+    advice: str
+    def __init__(self, activity: _Optional[str] = ..., shards_done: _Optional[int] = ..., shards: _Optional[int] = ..., seconds_left: _Optional[int] = ..., advice: _Optional[str] = ...) -> None: ...
 
 class Opened(_message.Message):
     __slots__ = ("checkpoint", "identity", "job", "sources", "epoch_steps", "warnings", "seed_key", "replica", "span_steps", "shared_memory", "edits_digest")

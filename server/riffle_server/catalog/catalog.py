@@ -22,9 +22,9 @@ from riffle_server.catalog.lazy.snapshot import LazySnapshot, lazy_snapshot
 from riffle_server.catalog.lazy.waiting import Threads
 from riffle_server.catalog.listing.earlier import ShardFacts, guessed_shards, recorded_shards
 from riffle_server.catalog.listing.listing import ListedShard, Listing, list_shards
+from riffle_server.catalog.outlook import check_likely_room, check_room, foresee
 from riffle_server.catalog.runners.tasks import Progress, Runner, ThreadRunner
 from riffle_server.machine import CORES
-from riffle_server.recipe.sizes import format_size
 from riffle_server.recipe.splits import canonical_split
 from riffle_server.recipe.values import Recipe, Source
 from riffle_server.stages.base import Loaded
@@ -129,8 +129,12 @@ class Catalog:
             if lacking and not (evaluation and selections):
                 raise RecipeError(_lacking_split(recipe, split, lacking, listings.values()))
             selections |= {} if evaluation else _as_lazy(selections)
+            # A pinned source may have had fewer files, and a lazy scan would not resume it.
+            full = [each for each in selections.values() if not each.lazy_threads]
+            check_likely_room(recipe, [each for each in full if each.source.key not in pinned], self._scanner, counter)
+            foresee(full, not (evaluation or pinned), counter)
             snapshots = dict(zip(selections, pool.map(snapshot_of, selections), strict=True))
-        self._check_room(sum(snapshot.tokenized_bytes for snapshot in snapshots.values()))
+        check_room(sum(snapshot.tokenized_bytes for snapshot in snapshots.values()), self.cache)
         notes = [*recipe.notes, *(note for each in listings.values() for note in (*each.notes, *_split_notes(each)))]
         notes += [note for snapshot in snapshots.values() for note in snapshot.notes]
         if lacking:
@@ -207,14 +211,6 @@ class Catalog:
         except DamagedRecord:
             return None
         return None if record is None else [tuple(facts) for facts in json.loads(record)["shards"]]
-
-    def _check_room(self, tokenized: int) -> None:
-        if tokenized > self.cache.limit and not self.cache.is_shared:
-            raise RecipeError(
-                f"the tokenized shards take {format_size(tokenized)}, but the cache in {self.cache.folder} may hold "
-                f"only {format_size(self.cache.limit)}. Raise --disk (RIFFLE_DISK), or give --state a place to keep "
-                "them."
-            )
 
 
 def _shares(listing: Listing) -> dict[str, Fraction]:

@@ -21,6 +21,7 @@ from riffle._wire.columns import dtype_of
 from riffle_server.catalog.index import records
 from riffle_server.catalog.index.pieces import PieceReader
 from riffle_server.catalog.index.shards import ScannedShard, is_damage
+from riffle_server.catalog.runners.pace import report_share
 from riffle_server.formats.base import TokenFormat
 from riffle_server.order.constants import PIECE_TOKENS
 from riffle_server.order.keys import Ints
@@ -67,6 +68,10 @@ class ShardParts:
     def is_local(self) -> bool:
         return remote_protocol(self.shard.listed.file.path) is None or bool(self._pipeline.tokenized)
 
+    @property
+    def stored_bytes(self) -> int:
+        return self.shard.listed.file.size
+
     def cached(self, cache: Cache) -> Measure | None:
         if self.is_left_out:
             return Measure(_table([]))
@@ -99,7 +104,7 @@ class ShardParts:
             return
         record = cache.get("tokens", self._part_key(part.piece, part.number)) or self._tokenize_again(cache, part)
         for batch in pa.ipc.open_stream(record):
-            yield batch.column(0).to_numpy(), [batch.column(1 + self._columns.index(name)) for name in columns]
+            yield batch.column(0).to_numpy(), [batch.column(1 + self.columns.index(name)) for name in columns]
 
     def lengths(self, cache: Cache, part: Part) -> tuple[Ints, Ints]:
         """The numbers of the part's rows in the shard, and their lengths in tokens."""
@@ -113,7 +118,7 @@ class ShardParts:
     def key(self) -> str:
         """Columns that are not read have no part in it, so a new shard that adds one has nothing tokenized again."""
         kept = [stage.shard_digest(self.info) for stage in self._pipeline.filters]
-        return records.cache_key(self.shard.cache_key, self.info.folders, kept, self.reader.digest(self._columns))
+        return records.cache_key(self.shard.cache_key, self.info.folders, kept, self.reader.digest(self.columns))
 
     @cached_property
     def is_left_out(self) -> bool:
@@ -125,7 +130,7 @@ class ShardParts:
         return self.reader.pipeline
 
     @cached_property
-    def _columns(self) -> tuple[str, ...]:
+    def columns(self) -> tuple[str, ...]:
         """What a measure reads: the tokens first."""
         if self.tokens is None:
             return ()
@@ -172,7 +177,7 @@ class ShardParts:
             rows, tokens = (piece.rows, piece.tokens) if lengths is None else (len(lengths), int(lengths.sum()))
             return Measure(_table([Part(index, 0, rows, tokens)]), *self._bounds_of_type())
         measure, rows, tokens = Measure(_table([])), 0, 0
-        for numbers, arrays in self._read_piece(index, self._columns):
+        for numbers, arrays in self._read_piece(index, self.columns):
             rows += len(numbers)
             tokens += self._examine(arrays, measure) if arrays else 0
         measure.parts = _table([Part(index, 0, rows, tokens)])
@@ -187,7 +192,7 @@ class ShardParts:
             measure.low, measure.high = min(measure.low, int(ids.min())), max(measure.high, int(ids.max()))
             if measure.high > _LARGEST_ID:
                 raise self._bad_token(f"{measure.high:,}, which int64 cannot hold,")
-        for name, column in zip(self._columns[1:], arrays[1:], strict=True):
+        for name, column in zip(self.columns[1:], arrays[1:], strict=True):
             differs = (list_lengths(column) != lengths) & column.is_valid().to_numpy(zero_copy_only=False)
             if differs.any() or column.flatten().null_count:
                 measure.unequal.add(name)
@@ -237,8 +242,9 @@ class ShardParts:
             cache.put("tokens", self._part_key(piece, number), record)
             return Part(piece, number, sum(map(len, waiting)), tokens), record
 
-        for numbers, arrays in self._read_piece(piece, self._columns):
-            batch = pa.RecordBatch.from_arrays([pa.array(numbers), *arrays], ["", *self._columns])
+        for numbers, arrays in self._read_piece(piece, self.columns):
+            batch = pa.RecordBatch.from_arrays([pa.array(numbers), *arrays], ["", *self.columns])
+            report_share(int(numbers[-1]) / self.shard.rows)
             while len(batch):
                 ends = tokens + np.cumsum(list_lengths(batch.column(1)))
                 count = min(int(np.searchsorted(ends, PIECE_TOKENS)) + 1, len(batch))

@@ -49,7 +49,8 @@ class Scanner:
         self._threads = ThreadRunner()
         self._runner = runner or self._threads
 
-    def snapshot(self, recipe: Recipe, selection: Selection, progress: Progress) -> Snapshot:
+    def prepare(self, recipe: Recipe, selection: Selection, progress: Progress) -> list[ShardParts]:
+        """Scans the shards and builds their stages, but counts nothing that those give."""
         source, pack = selection.source, PackStage.of(selection.source)
         for_packing = pack is not None and pack.too_long == "split"
         scans = [ScanTask(listed, source.storage, for_packing, recipe.skip_damaged) for listed in selection.shards]
@@ -76,8 +77,11 @@ class Scanner:
         shards = shards_of(pieces, tokens)
         if tokens and (pack or pipeline.tokenized):
             _check_has_column(shards, tokens)
-        measures = self._measure(shards, progress)
+        return shards
 
+    def snapshot(self, recipe: Recipe, selection: Selection, progress: Progress) -> Snapshot:
+        shards, pack = self.prepare(recipe, selection, progress), PackStage.of(selection.source)
+        pipeline, measures = shards[0].reader.pipeline, self._measure(shards, progress)
         reader = self._block_reader(shards, measures, pack, progress)
         samples, real_tokens, too_long = reader.blocks.rows, reader.blocks.tokens, None
         if pack:
@@ -94,7 +98,7 @@ class Scanner:
             pipeline.packing.companions(unequal, any(each.is_padded for each in measures)) if pipeline.packing else ()
         )
         stored_bytes = sum(each.stored_bytes for each in measures)
-        causes = (shard.damage or measure.damage for shard, measure in zip(scanned, measures, strict=True))
+        causes = (each.shard.damage or measure.damage for each, measure in zip(shards, measures, strict=True))
         damage = tuple(filter(None, causes))
         real = int(real_tokens.sum())
         return Snapshot(reader, samples[numbers], numbers, real, bounds, companions, stored_bytes, damage, too_long)

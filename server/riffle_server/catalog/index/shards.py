@@ -90,6 +90,10 @@ class ScanTask:
     def is_local(self) -> bool:
         return remote_protocol(self.listed.file.path) is None
 
+    @property
+    def stored_bytes(self) -> int:
+        return self.listed.file.size
+
     def cached(self, cache: Cache) -> ScannedShard | None:
         record = cache.get("scans", _cache_key(self.listed, self.for_packing))
         if record is None:

@@ -36,15 +36,18 @@ def is_plain(shard: ListedShard) -> bool:
     return shard.format.name != "parquet" and not shard.name.lower().endswith(_COMPRESSED)
 
 
+def obstacle(shard: ListedShard) -> str | None:
+    """Why a lazy scan cannot read it, as far as the listing tells."""
+    if shard.format.name not in _FORMATS:
+        return f"reads JSON Lines, text and Parquet, but {shard.name} is in the format {shard.format.name}"
+    if is_plain(shard) and shard.file.size > MOST_ROWS:
+        return f"reads plain files of under 512 GiB, but {shard.name} is larger"
+    return None
+
+
 def check_shards(source: Source, shards: Sequence[ListedShard]) -> None:
-    for shard in shards:
-        problem = ""
-        if shard.format.name not in _FORMATS:
-            problem = f"reads JSON Lines, text and Parquet, but {shard.name} is in the format {shard.format.name}"
-        elif is_plain(shard) and shard.file.size > MOST_ROWS:
-            problem = f"reads plain files of under 512 GiB, but {shard.name} is larger"
-        if problem:
-            raise RecipeError(f'{source.place}: `scan: lazy` {problem}. Set `scan: full` in source "{source.name}".')
+    for problem in filter(None, map(obstacle, shards)):
+        raise RecipeError(f'{source.place}: `scan: lazy` {problem}. Set `scan: full` in source "{source.name}".')
 
 
 def block_bytes(source: Source) -> int:
@@ -62,8 +65,9 @@ class Extents:
     def __init__(self, source: Source, shards: Sequence[ListedShard], kept: Sequence[int]) -> None:
         """`kept` are the numbers of the shards that may give rows."""
         self.block_bytes, self._source = block_bytes(source), source
-        self.stored_bytes = sum(shards[number].file.size for number in kept)
-        self._runs = list(self._cut(shards, kept))
+        self._runs = list(self._cut(shards, kept))  # one for each large shard, and for small ones that are joined
+        self.run_bytes = [sum(shards[number].file.size for number in numbers) for numbers, _, _ in self._runs]
+        self.stored_bytes = sum(self.run_bytes)
         self._first_extents = np.cumsum([0, *(extents for _, extents, _ in self._runs)])
         self._first_blocks = np.cumsum([0, *(extents * blocks for _, extents, blocks in self._runs)])
         self.block_numbers = int(self._first_blocks[-1])
@@ -76,6 +80,9 @@ class Extents:
         (shards, extents, blocks), place = self._runs[run], number - int(self._first_extents[run])
         first = int(self._first_blocks[run]) + place * blocks
         return Extent(shards, place, extents, range(first, first + blocks))
+
+    def in_run(self, run: int) -> range:
+        return range(*self._first_extents[run : run + 2].tolist())
 
     def of_block(self, block: int) -> int:
         run = int(self._first_blocks.searchsorted(block, "right")) - 1

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from riffle import RecipeError, RiffleError, Unavailable
 from riffle._wire.ray_cluster import join_cluster
 from riffle_server.catalog.index.pieces import PieceReader
-from riffle_server.catalog.runners.tasks import Progress, Task, ThreadRunner
+from riffle_server.catalog.runners.tasks import Progress, Task, ThreadRunner, stored_bytes
 from riffle_server.storage.cache.cache import Cache
 from riffle_server.storage.cache.store_cache import StoreCache
 from riffle_server.storage.state.store import Key, Store
@@ -49,11 +49,13 @@ class RayRunner:
         results: list[Any] = self._threads.map(lambda task: task.cached(cache), tasks, progress, is_local=False)
         missing = [index for index, result in enumerate(results) if result is None]
         progress.expect(f"{activity} on Ray", len(missing))
-        for index, result in zip(missing, self._run([tasks[index] for index in missing], progress), strict=True):
-            results[index] = result
+        left = [tasks[index] for index in missing]
+        with progress.pace(activity).running(activity, sum(map(stored_bytes, left))):
+            for index, result in zip(missing, self._run(left, activity, progress), strict=True):
+                results[index] = result
         return results
 
-    def _run(self, tasks: Sequence[Task[T]], progress: Progress) -> list[T]:
+    def _run(self, tasks: Sequence[Task[T]], activity: str, progress: Progress) -> list[T]:
         results: list[Any] = [None] * len(tasks)
         readers: dict[PieceReader, Any] = {}
         running: dict[Any, int] = {}
@@ -72,6 +74,7 @@ class RayRunner:
                     if isinstance(results[index], RiffleError):
                         failed = min(failed, index)
                     progress.count()
+                    progress.pace(activity).advance(activity, stored_bytes(tasks[index]))
         finally:
             for each in running:
                 self._ray.cancel(each)

@@ -8,16 +8,22 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from riffle.v1 import riffle_pb2 as pb
+from riffle_server.catalog.runners.pace import Pace
 from riffle_server.machine import CORES
 from riffle_server.storage.cache.cache import Cache
 
 T = TypeVar("T")
 U = TypeVar("U")
 T_co = TypeVar("T_co", covariant=True)
+_LONG_SECONDS = 300
 
 
 class Task(Protocol[T_co]):
-    """Work on one shard. It can be pickled, so another machine may run it."""
+    """Work on one shard. It can be pickled, so another machine may run it.
+
+    One whose time follows its shard's size also has `stored_bytes`, by which a scan tells how long it has left.
+    """
 
     @property
     def is_local(self) -> bool: ...
@@ -51,6 +57,8 @@ class Progress:
         self.activity = ""
         self.done = self.total = 0  # shards
         self.cancelled = False
+        self.advice = ""  # for a scan that will take long
+        self._paces: dict[str, Pace] = {}
 
     def expect(self, activity: str, shards: int) -> None:
         with self._lock:
@@ -60,6 +68,23 @@ class Progress:
     def count(self) -> None:
         with self._lock:
             self.done += 1
+
+    def pace(self, activity: str) -> Pace:
+        """Activities that begin with the same word share one."""
+        with self._lock:
+            return self._paces.setdefault(activity.partition(" ")[0], Pace())
+
+    def message(self) -> pb.Progress:
+        with self._lock:
+            left = round(max((pace.seconds_left for pace in self._paces.values()), default=0))
+        advice = self.advice if left >= _LONG_SECONDS else ""
+        return pb.Progress(
+            activity=self.activity, shards_done=self.done, shards=self.total, seconds_left=left, advice=advice
+        )
+
+
+def stored_bytes(task: Task[object]) -> int:
+    return getattr(task, "stored_bytes", 0)
 
 
 class Runner(Protocol):
@@ -75,11 +100,15 @@ class ThreadRunner:
 
     def run(self, tasks: Sequence[Task[T]], cache: Cache, activity: str, progress: Progress) -> list[T]:
         def finish(task: Task[T]) -> T:
-            result = task.cached(cache)
-            return task.run(cache) if result is None else result
+            if (result := task.cached(cache)) is not None:
+                pace.advance(activity, stored_bytes(task), is_work=False)
+                return result
+            with pace.working(activity, stored_bytes(task)):
+                return task.run(cache)
 
         progress.expect(activity, len(tasks))
-        return self.map(finish, tasks, progress, is_local=all(task.is_local for task in tasks))
+        with (pace := progress.pace(activity)).running(activity, sum(map(stored_bytes, tasks))):
+            return self.map(finish, tasks, progress, is_local=all(task.is_local for task in tasks))
 
     def map(self, function: Callable[[U], T], tasks: Sequence[U], progress: Progress, *, is_local: bool) -> list[T]:
         results: list[Any] = [None] * len(tasks)

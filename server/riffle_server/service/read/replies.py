@@ -47,10 +47,7 @@ class Replies:
         task = asyncio.ensure_future(work)
         try:
             while not (task.done() or (await asyncio.wait([task], timeout=_HEARTBEAT_SECONDS))[0]):
-                counts = progress or Progress()
-                await self.send(
-                    progress=pb.Progress(activity=counts.activity, shards_done=counts.done, shards=counts.total)
-                )
+                await self.send(progress=(progress or Progress()).message())
             return task.result()
         finally:
             task.cancel()
