@@ -1,9 +1,11 @@
-"""Writes small stand-ins for a folder of photos and a speech corpus into data/, untidy as real ones are."""
+"""Writes small stand-ins for photos, a speech corpus and episodes into data/, untidy as real ones are."""
 
 import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import soundfile
 from PIL import Image
 
@@ -33,6 +35,20 @@ def write_speech(random):
             print(json.dumps({"audio_filepath": name, "duration": duration, "text": word}), file=manifest)
 
 
+def write_episodes(random):
+    """In each, a lamp is turned up or down."""
+    (DATA / "episodes" / "frames").mkdir(parents=True, exist_ok=True)
+    steps = []
+    for episode in range(16):
+        action = (-1, 1)[episode % 2]
+        for step in range(random.integers(6, 12)):
+            pixels = random.normal(128 + 8 * action * step, 8, (24, 32, 3)).clip(0, 255).astype(np.uint8)
+            Image.fromarray(pixels).save(DATA / "episodes" / (name := f"frames/{episode}-{step}.png"))
+            steps.append({"episode": episode, "action": np.float32(action), "frame": name})
+    pq.write_table(pa.Table.from_pylist(steps), DATA / "episodes" / "steps.parquet")
+
+
 if __name__ == "__main__":
     write_photos(np.random.default_rng(0))
     write_speech(np.random.default_rng(1))
+    write_episodes(np.random.default_rng(2))

@@ -1,4 +1,4 @@
-"""Runs examples/media, and the examples of docs/media.md."""
+"""Runs examples/media, and the examples of docs/media.md and docs/clips.md."""
 
 import re
 import runpy
@@ -39,7 +39,7 @@ def steps(recipe, column, count, batch_size, world_size=1, resume=None):
     ]
 
 
-@pytest.mark.parametrize("script", ["class_folders.py", "speech.py"])
+@pytest.mark.parametrize("script", ["class_folders.py", "speech.py", "episodes.py"])
 def test_a_script_learns_and_resumes_to_the_same_weights(script, tmp_path, capsys):
     main = runpy.run_path(script)["main"]
     for run, epochs in [("unbroken", 2), ("resumed", 1), ("resumed", 2)]:
@@ -69,11 +69,38 @@ def test_speech_resumes_with_the_same_waves_and_keeps_to_its_budget():
         assert is_real.sum(axis=1).tolist() == (batch["duration"] * 16_000).round().tolist()
 
 
-def test_the_guide_runs():
+def test_episodes_resume_with_the_same_clips_and_crops_on_another_number_of_ranks():
+    unbroken = steps("episodes.yaml", "frames", 16, 6, world_size=2)
+    resumed = steps("episodes.yaml", "frames", 11, 4, world_size=3, resume=unbroken[4][0])
+    assert [samples for _, samples in resumed] == [samples for _, samples in unbroken[5:]]
+    with riffle.Stream("episodes.yaml", 1) as stream:
+        assert len({clip for _, each in unbroken for clip in each.values()}) > len(stream), "new crops in each pass"
+
+
+def test_no_clip_leaves_its_episode_and_no_episode_lies_in_two_splits():
+    episodes = {}
+    for split in ("train", "validation"):
+        with riffle.Stream("episodes.yaml", 1000, split=split, evaluation=True) as stream:
+            [batch] = stream
+        for episode, frames in zip(batch["episode"][:, 0], batch["frame"], strict=True):
+            first = int(Path(frames[0]).stem.partition("-")[2])
+            assert frames == [f"frames/{episode}-{step}.png" for step in range(first, first + 4)]
+        episodes[split] = set(batch["episode"].ravel().tolist())
+    assert sorted([*episodes["train"], *episodes["validation"]]) == list(range(16))
+
+
+def run_guide(page):
     scope = {}
-    for language, code in re.findall(r"```(yaml|python)\n(.*?)```", (ROOT / "docs/media.md").read_text(), re.DOTALL):
+    for language, code in re.findall(r"```(yaml|python)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL):
         if language == "yaml":
             Path(re.match(r"# (\S+)", code)[1]).write_text(code)
         else:
             exec(code, scope)
+    return scope
+
+
+def test_the_guides_run():
+    scope = run_guide("clips.md")
+    assert scope["frames"].shape[1:] == (4, 32, 32, 3) and scope["actions"].dtype == np.float32
+    scope = run_guide("media.md")
     assert scope["images"].shape == (32, 224, 224, 3) and scope["waves"].shape == scope["is_real"].shape

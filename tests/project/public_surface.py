@@ -10,6 +10,8 @@ from riffle._stream.source_info import SourceInfo
 from riffle.v1 import checkpoint_pb2, riffle_pb2
 from riffle_server.formats.contract import check_format
 from riffle_server.formats.registry import BUILT_IN, format_class
+from riffle_server.stages.contract import check_stage
+from riffle_server.stages.plugins.base import ColumnMaker, Plugin
 from riffle_server.storage.files import File
 from tests.project.test_manual import commands
 
@@ -22,6 +24,7 @@ MODULES = (
     "riffle.lightning",
     "riffle.ray",
     "riffle_server.formats",
+    "riffle_server.stages",
 )
 # Riffle's own code uses these across modules, but the manual does not offer them.
 NOT_OFFERED = {
@@ -61,6 +64,9 @@ def _python():
         "stream.sources[]": SourceInfo,
         "shard.file": File,
         "riffle_server.formats.contract.check_format": check_format,
+        "riffle_server.stages.contract.check_stage": check_stage,
+        "any stage": Plugin,
+        "a map or transform": ColumnMaker,
     }
     for name, value in values.items():
         yield from _callable(name, value) if inspect.isfunction(value) else [name]

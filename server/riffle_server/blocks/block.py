@@ -43,6 +43,15 @@ class Node:
         for number, child in enumerate(self.children):
             child.describe(array.field(number) if self.is_struct else array.values, buffers, line)
 
+    def is_viewed_by(self, kind: pa.DataType) -> bool:
+        """Clips overlap, so a block holds them as list views, each as long as the node's fixed-size lists."""
+        return bool(pa.types.is_fixed_size_list(self.type) and kind.equals(pa.list_view(self.type.value_type)))
+
+    def describe_views(self, array: pa.Array, line: list[int]) -> None:
+        """A fixed-size list has no first buffer, so the views' offsets take its place."""
+        line[self.index : self.index + FIELDS] = 0, array.offset, address_of(array.buffers()[1]), 0
+        self.children[0].describe(array.values, iter(array.values.buffers()), line)
+
 
 class Columns:
     """The schema of what is gathered. A block may lack any of its columns, and may have ROW_ID besides."""
@@ -78,8 +87,11 @@ class Block:
             line = [len(chunk), *columns.empty_line[1:]]
             for name, column in zip(chunk.schema.names, chunk.columns, strict=True):
                 node = columns.nodes[name]
-                if not column.type.equals(node.type):  # the addresses would be read as something that they are not
+                if column.type.equals(node.type):
+                    node.describe(column, iter(column.buffers()), line)
+                elif node.is_viewed_by(column.type):
+                    node.describe_views(column, line)
+                else:  # the addresses would be read as something that they are not
                     raise TypeError(f"column {name!r} is {column.type}, not {node.type}")
-                node.describe(column, iter(column.buffers()), line)
             lines.extend(line)
         self.addresses = lines.tobytes()

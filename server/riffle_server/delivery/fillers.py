@@ -59,6 +59,8 @@ def _zeros(kind: pa.DataType, count: int) -> pa.Array:
 
 
 def _zeros_like(array: pa.Array) -> pa.Array:
+    if pa.types.is_fixed_size_list(array.type) and array.type.list_size:
+        return pa.FixedSizeListArray.from_arrays(_zeros_like(array.values), type=array.type)
     if not (pa.types.is_list(array.type) or pa.types.is_large_list(array.type)):
         return _zeros(array.type, len(array))
     return pa.Array.from_buffers(array.type, len(array), array.buffers()[:2], children=[_zeros_like(array.values)])

@@ -76,7 +76,11 @@ def _take(node: Node, table: Ints, chunks: Ints, starts: Ints, counts: Ints | in
         kind = pa.struct([field.with_type(child.type) for field, child in zip(kind, children, strict=True)])
         return pa.Array.from_buffers(kind, total, [validity], children=children)
     if pa.types.is_fixed_size_list(kind):
-        child = _take(node.children[0], table, chunks, places * kind.list_size, counts * kind.list_size, copy)
+        begins = places * kind.list_size
+        if listed[FIRST_BUFFER].any():  # clips, which are views
+            viewed = np.flatnonzero(views := listed[FIRST_BUFFER][chunks])
+            begins[viewed] = np.frombuffer(copy_ranges(views[viewed] + places[viewed] * 4, 4), np.int32)
+        child = _take(node.children[0], table, chunks, begins, counts * kind.list_size, copy)
         return pa.Array.from_buffers(pa.list_(child.type, kind.list_size), total, [validity], children=[child])
     first_buffers = listed[FIRST_BUFFER][chunks]
     if pa.types.is_boolean(kind):

@@ -74,6 +74,8 @@ def _convert_structs(array: pa.Array, target: pa.DataType) -> pa.Array:
 
 def _convert_lists(array: pa.Array, target: pa.DataType) -> pa.Array:
     if types.is_fixed_size_list(target):
+        if types.is_list_view(array.type):  # Arrow cannot cast these
+            array = _convert_lists(array, pa.large_list(array.type.value_field))
         if not types.is_fixed_size_list(array.type):
             array = array.cast(pa.list_(array.type.value_field, target.list_size))
         if array.type.list_size != target.list_size:

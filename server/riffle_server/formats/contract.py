@@ -48,11 +48,11 @@ def check_format(format: Format, path: str | os.PathLike[str], expected_rows: It
     for name in scan.schema.names:
         for piece, part in zip(pieces[:2], parts, strict=False):
             alone = _read(format, shard, scan, piece, [name])
-            _require(_same(alone, [{name: row[name]} for row in part]), f"column {name!r} differs when read alone")
+            require(same_values(alone, [{name: row[name]} for row in part]), f"column {name!r} differs when read alone")
     if isinstance(format, TokenFormat):
         for piece, part in zip(pieces, parts, strict=True):
             lengths = [len(row["input_ids"]) for row in part]
-            _require(format.lengths(shard, scan, piece).tolist() == lengths, "`lengths` disagrees with `read`")
+            require(format.lengths(shard, scan, piece).tolist() == lengths, "`lengths` disagrees with `read`")
     _check_faults(format, copy, scan, pieces)
     _check_cuts(format, copy)
 
@@ -61,7 +61,7 @@ def _files(format: Format, storage: Storage, location: str) -> tuple[Shard, Call
     """The shard, and what makes copies of it: with a fault, or with a file cut to the size that `cut` gives."""
     found = {role: storage.stat(other) for role, other in {**format.companions(location), "": location}.items()}
     files = {role: storage.file(info) for role, info in found.items() if info}
-    _require("" in files, f"there is no file at {location}")
+    require("" in files, f"there is no file at {location}")
     contents = {role: (os.path.basename(file.path), file.read(0, file.size)) for role, file in files.items()}  # noqa: PTH119
 
     def copy(fault: _Fault | None = None, cut: Callable[[int], int] = int) -> Shard:
@@ -113,22 +113,22 @@ class _Copy(File):
         return self._data[start:stop]
 
 
-def _require(holds: object, broken_rule: str) -> None:
+def require(holds: object, broken_rule: str) -> None:
     if not holds:
         raise BrokenContract(broken_rule)
 
 
 def _check_scan(scan: Scan) -> None:
     pieces = scan.pieces
-    _require(pieces.dtype == np.int64 and pieces.shape[1:] == (len(Piece._fields),), "make the scan with Scan.of")
-    _require((scan.each_piece("rows") > 0).all(), "every piece must have rows")
-    _require((scan.each_piece("size") >= 0).all(), "a piece's size must not be negative")
-    _require(len(set(scan.schema.names)) == len(scan.schema), "every column needs a name of its own")
+    require(pieces.dtype == np.int64 and pieces.shape[1:] == (len(Piece._fields),), "make the scan with Scan.of")
+    require((scan.each_piece("rows") > 0).all(), "every piece must have rows")
+    require((scan.each_piece("size") >= 0).all(), "a piece's size must not be negative")
+    require(len(set(scan.schema.names)) == len(scan.schema), "every column needs a name of its own")
     try:
         details = json.dumps(dict(scan.details))
     except (TypeError, ValueError) as error:
         raise BrokenContract(f"the scan's details must be JSON values: {error}") from None
-    _require(len(details) <= MAX_DETAILS_BYTES, "the scan's details must be small")
+    require(len(details) <= MAX_DETAILS_BYTES, "the scan's details must be small")
 
 
 def _read(format: Format, shard: Shard, scan: Scan, piece: Piece, columns: Sequence[str]) -> list[Row]:
@@ -137,18 +137,18 @@ def _read(format: Format, shard: Shard, scan: Scan, piece: Piece, columns: Seque
     for batch in list(format.read(shard, scan, piece, columns)):  # all first: a batch must outlive the next one
         batch.validate(full=True)
         for name in columns:
-            _require(name in batch.schema.names, f"`read` left out column {name!r}")
+            require(name in batch.schema.names, f"`read` left out column {name!r}")
             kind, stated = batch.schema.field(name).type, scan.schema.field(name).type
-            _require(kind == stated, f"column {name!r} is {stated} in the scan, but {kind} in `read`")
+            require(kind == stated, f"column {name!r} is {stated} in the scan, but {kind} in `read`")
         rows += conform(batch, plain).to_pylist()
-    _require(len(rows) == piece.rows, f"a piece of {piece.rows} rows gave {len(rows)}")
+    require(len(rows) == piece.rows, f"a piece of {piece.rows} rows gave {len(rows)}")
     return rows
 
 
 def _check_rows(rows: Sequence[Row], expected: Sequence[Row]) -> None:
-    _require(len(rows) == len(expected), f"the shard gave {len(rows)} rows instead of {len(expected)}")
+    require(len(rows) == len(expected), f"the shard gave {len(rows)} rows instead of {len(expected)}")
     for number, (row, wanted) in enumerate(zip(rows, expected, strict=True)):
-        if not _same(row, wanted):
+        if not same_values(row, wanted):
             raise BrokenContract(f"row {number} is {str(row)[:300]} instead of {str(wanted)[:300]}")
 
 
@@ -158,20 +158,20 @@ def _check_row_offsets(format: Format, shard: Shard, scan: Scan, rows: Sequence[
         while pa.types.is_fixed_size_list(kind):
             kind, shape = kind.value_type, [*shape, kind.list_size]
         rule = f"`row_offsets` must name only columns that lie there as plain numbers, and {name!r} does not"
-        _require(pa.types.is_integer(kind) or pa.types.is_floating(kind), rule)
+        require(pa.types.is_integer(kind) or pa.types.is_floating(kind), rule)
         stop = offset + math.prod(shape) * kind.byte_width
-        _require(0 <= offset <= stop <= shard.file.size, rule)
+        require(0 <= offset <= stop <= shard.file.size, rule)
         stored = np.ndarray(shape, dtype_of(kind), shard.file.read(offset, stop))
-        _require(_same([row[name] for row in rows], stored), rule)
+        require(same_values([row[name] for row in rows], stored), rule)
 
 
-def _same(value: Any, expected: Any) -> bool:
+def same_values(value: Any, expected: Any) -> bool:
     if isinstance(expected, np.ndarray | np.generic):
         expected = expected.tolist()
     if isinstance(value, Mapping) and isinstance(expected, Mapping):
-        return all(_same(value.get(key), expected.get(key)) for key in {*value, *expected})
+        return all(same_values(value.get(key), expected.get(key)) for key in {*value, *expected})
     if isinstance(value, list) and isinstance(expected, list):
-        return value == expected or (len(value) == len(expected) and all(map(_same, value, expected)))
+        return value == expected or (len(value) == len(expected) and all(map(same_values, value, expected)))
     if isinstance(value, float) and isinstance(expected, float) and math.isnan(value):
         return math.isnan(expected)
     return bool(value == expected)
@@ -186,7 +186,7 @@ def _check_cached(
         again = format.scan(copy())
     except Exception as error:
         raise BrokenContract(f"a copy in another store must scan too, so read only through File: {error!r}") from error
-    _require(
+    require(
         again.schema.equals(scan.schema, check_metadata=True)
         and np.array_equal(again.pieces, scan.pieces)
         and (json.loads(json.dumps(dict(again.details))), again.digest) == (details, scan.digest),
@@ -198,7 +198,7 @@ def _check_cached(
         read = list(
             threads.map(lambda piece: _read(fresh, shard, cached, piece, scan.schema.names), [*reversed(pieces)] * 2)
         )
-    _require(_same(read, [*reversed(parts)] * 2), "pieces must give the same rows in any order, and on any thread")
+    require(same_values(read, [*reversed(parts)] * 2), "pieces must give the same rows in any order, and on any thread")
 
 
 def _check_faults(format: Format, copy: Callable[..., Shard], scan: Scan, pieces: Sequence[Piece]) -> None:
@@ -213,7 +213,7 @@ def _check_faults(format: Format, copy: Callable[..., Shard], scan: Scan, pieces
                 step(copy(fault))
             except Exception as error:
                 outcome = error
-            _require(
+            require(
                 type(outcome) is kind or (fault.good_reads >= 0 and outcome is None),
                 f"{kind.__name__} from File must leave `{name}` as itself, not as {outcome!r}",
             )
@@ -229,6 +229,6 @@ def _check_cuts(format: Format, copy: Callable[..., Shard]) -> None:
                 _read(format, shard, scan, scan.piece(index), scan.schema.names)
         except DataError as error:
             paths = [file.path for file in (shard.file, *shard.companions.values())]
-            _require(any(path in str(error) for path in paths), f"an error must name the file, unlike: {error}")
+            require(any(path in str(error) for path in paths), f"an error must name the file, unlike: {error}")
         except Exception as error:
             raise BrokenContract(f"a file that is cut short must give a DataError, not {error!r}") from error

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import pyarrow as pa
 
 from riffle_server.catalog.index.snapshot import Snapshot
 from riffle_server.formats.base import VALUES_PER_ROW, VARIES
 from riffle_server.formats.casting import is_list
+from riffle_server.order.runs import Runs
 from riffle_server.run.scanned_recipe import ScannedRecipe
 
 
@@ -44,11 +46,22 @@ class LeftOut:
         delivered = (pipeline.packing.tokens, *snapshot.companions) if pipeline.packing else snapshot.schema.names
         used = set(pipeline.unfiltered.inputs(tuple(delivered)).names)
         return cls(
-            sum(rows for _, _, rows, _ in snapshot.shard_facts) - snapshot.rows,
+            sum(rows for _, _, rows, _ in snapshot.shard_facts) - _rows_used(snapshot),
             [stage.key for stage in pipeline.filters],
             [name for name in pipeline.stored.names if name not in used],
             [stage.key for stage in pipeline.stages if stage not in pipeline.filters],
         )
+
+
+def _rows_used(snapshot: Snapshot) -> int:
+    """A snapshot counts only the first row of each clip."""
+    pipeline, count = snapshot.reader.pieces.pipeline, 0
+    if not pipeline.clips:
+        return snapshot.rows
+    for shard in snapshot.reader.shards:
+        starts = (pipeline.clip_starts(shard.info, *piece) for piece in pairwise(shard.shard.first_rows.tolist()))
+        count += len(Runs.union(Runs.of(each, pipeline.clips.options.length) for each in starts))
+    return count
 
 
 def columns_by_source(scanned_recipe: ScannedRecipe) -> dict[str, list[Column]]:

@@ -19,7 +19,7 @@ from riffle_server.order.keys import Ints
 from riffle_server.stages.samples import SampleBatch, SampleStage
 from riffle_server.workers.pool import WorkerFailed
 
-_ROWS = 4  # of each block
+MEASURED_ROWS = 4  # of each block
 _THREADS = 8
 
 
@@ -43,7 +43,7 @@ def measure(
     def some_rows(source: int, block: int) -> list[SampleBatch]:
         with _unless_bad():
             for ids, rows in (each for each in read(source, block) if len(each[0])):
-                chosen = np.unique(np.linspace(0, len(ids) - 1, _ROWS).astype(np.int64))[:, None]
+                chosen = np.unique(np.linspace(0, len(ids) - 1, MEASURED_ROWS).astype(np.int64))[:, None]
                 sources, valid = np.array([source]), np.ones(1, bool)
                 return [SampleBatch(rows.take(as_array(row)), sources, ids[row], row, valid) for row in chosen]
         return []

@@ -19,6 +19,7 @@ from riffle._wire.columns import as_array
 from riffle_server.catalog.bucketing import bucket_edges
 from riffle_server.catalog.catalog import Found
 from riffle_server.catalog.index import records
+from riffle_server.catalog.index.clips import conform_clips
 from riffle_server.catalog.index.row_ids import FirstRowIds, first_row_ids
 from riffle_server.catalog.index.snapshot import Snapshot
 from riffle_server.catalog.lazy.row_bytes import check_named_bytes
@@ -34,7 +35,8 @@ from riffle_server.order.timeline import Weighting
 from riffle_server.order.window import ROW_BITS, ROW_MASK, UNSHUFFLED
 from riffle_server.recipe.values import Group, Recipe, Source
 from riffle_server.run.paces import windows_at_once
-from riffle_server.run.sample_sizes import SampleSize, measure
+from riffle_server.run.sample_sizes import MEASURED_ROWS, SampleSize, measure
+from riffle_server.stages.clips import ClipsStage
 from riffle_server.stages.columns import ColumnsStage
 from riffle_server.stages.editing.matching import written_name
 from riffle_server.stages.editing.row_set import RowSet
@@ -76,10 +78,7 @@ class ScannedRecipe:
         self.sample_stages = list(_sample_stages(found, evaluation))
         self.changing_stages = [stage for stage in self.sample_stages if stage.changes_samples]
         self.makes_fillers = any(stage.makes_fillers for stage in self.sample_stages)
-        self.withheld = [
-            Runs.union(stage.withheld(source) for stage in self.sample_stages) if self.sample_stages else NOTHING
-            for source in range(len(self.sources))
-        ]
+        self.withheld = [self._withheld(source) for source in range(len(self.sources))]
         self._shards = {each.key: each for each in found.shards}
         loaded = (each.value for by_source in found.loaded.values() for each in by_source.values())
         self._row_sets = {each.file: each.storage for each in loaded if isinstance(each, RowSet)}
@@ -88,6 +87,11 @@ class ScannedRecipe:
         if empty := [source.name for source in self.sources if source.name in self.shares.left_out]:
             self.notes.append(f"Left out, because `where` or `splits` leaves no rows: {', '.join(empty)}.")
         self._small_source_rows = lru_cache(16)(lambda source: list(self._rows(source, 0, False)))
+
+    def _withheld(self, source: int) -> Runs:
+        rows = Runs.union(stage.withheld(source) for stage in self.sample_stages) if self.sample_stages else NOTHING
+        clips = ClipsStage.of(self.sources[source])
+        return clips.holding(rows) if clips else rows
 
     @cached_property
     def identity(self) -> bytes:
@@ -205,6 +209,8 @@ class ScannedRecipe:
         def read(source: int, block: int) -> Iterator[tuple[Ints, pa.RecordBatch]]:
             for ids, rows in self._rows(source, block, False):
                 kept = ~self.withheld[source].contains(ids)
+                if ClipsStage.of(self.sources[source]):  # only a few are measured, and each would be copied
+                    kept &= kept.cumsum() <= MEASURED_ROWS
                 yield ids[kept], conform(rows.filter(as_array(kept)), self._own_columns[source])
 
         def blocks(source: int) -> int:
@@ -261,10 +267,11 @@ class ScannedRecipe:
             own = set(snapshot.schema.names)
             schema = pa.schema(field for field in columns if field.name in own)
             rows: Iterable[tuple[Ints, pa.RecordBatch]] = self._rows(source, block, self.is_mapped(source))
+            in_schema = conform_clips if ClipsStage.of(self.sources[source]) else conform
             if self.first_row_ids[self.first_blocks[source] + block] >= 0:
-                return (conform(batch, schema) for _, batch in rows)
+                return (in_schema(batch, schema) for _, batch in rows)
             marked = ((np.where(withheld.contains(ids), ~ids, ids), batch) for ids, batch in rows)
-            return (conform(batch, schema).append_column(ROW_ID, as_array(ids)) for ids, batch in marked)
+            return (in_schema(batch, schema).append_column(ROW_ID, as_array(ids)) for ids, batch in marked)
         # A small source may make thousands of passes, and each packs anew.
         small = len(snapshot.block_samples) == 1 and snapshot.size <= constants.BLOCK_BYTES
         rows = self._small_source_rows(source) if small else self._rows(source, block, False)

@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
+from riffle_server.order.keys import Ints
 from riffle_server.recipe.values import Source
 from riffle_server.stages.base import BlockStage, Context, Filter
 from riffle_server.stages.buckets import LENGTH, BucketsStage
+from riffle_server.stages.clips import ClipsStage
 from riffle_server.stages.pack import PackStage
 from riffle_server.stages.partition import VALUE, PartitionStage
 from riffle_server.stages.registry import STAGES
@@ -34,6 +37,9 @@ class Pipeline:
         self.stored, self.stages = stored, tuple(stages)
         self.schema = stages[-1].schema if stages else stored
         self.tokenized = stages[-1].tokenized if stages else ()
+        self.clips = next((stage for stage in stages if isinstance(stage, ClipsStage)), None)
+        if self.clips:  # its rows are tokenized as they are read, and their tokens are not counted
+            self.schema, self.tokenized = pa.schema(map(self.clips.field, self.schema)), ()
         self.filters = [stage for stage in stages if isinstance(stage, Filter)]
         self.packing = next((stage for stage in stages if isinstance(stage, PackStage)), None)
         self.partition = next((stage for stage in stages if isinstance(stage, PartitionStage)), None)
@@ -46,6 +52,8 @@ class Pipeline:
         pipeline = cls(stored, ())
         for kind in STAGES:
             options, context = kind.of(source), context_after(pipeline)
+            if pipeline.clips:  # the later stages still see single rows
+                context = context._replace(schema=pipeline.stages[-1].schema, tokenized=pipeline.stages[-1].tokenized)
             if options is not None and issubclass(kind, BlockStage) and kind.applies(options, source, context):
                 stage = kind(options, source, context)
                 stage.prepare(context)
@@ -72,6 +80,14 @@ class Pipeline:
             rows = rows._replace(columns={new: found[old] for new, old in outputs.items()})
         return rows
 
+    def clip_starts(self, shard: ShardInfo, first: int, stop: int) -> Ints:
+        """The rows from `first` up to `stop` at which a clip begins. That takes no reading."""
+        assert self.clips
+        rows = Rows(shard, np.arange(first, stop, dtype=np.int64), {})
+        for stage in self.filters[self.filters.index(self.clips) :]:
+            rows = rows.filter(stage.keep(rows))
+        return rows.numbers
+
     def verdict(self, shard: ShardInfo, first: int, count: int) -> bool | None:
         """As that of a Filter, for all of them."""
         verdicts = {stage.verdict(shard, first, count) for stage in self.filters}
@@ -83,7 +99,7 @@ class Pipeline:
             column = stage.renamed.get(column, column)
             if column in stage.made_from or column in stage.nested:
                 return None
-        return column
+        return None if self.clips else column
 
     def digest(self, columns: tuple[str, ...]) -> object:
         """All that decides what `run` gives, but for what belongs to one shard."""

@@ -9,8 +9,11 @@ _NAMES = (
     "scan:ScanStage",
     "splits:SplitsStage",
     "where:WhereStage",
+    "plugins.before:FilterStage",
+    "clips:ClipsStage",
     "limit:LimitStage",
     "template:TemplateStage",
+    "plugins.before:MapStage",
     "tokenize:TokenizeStage",
     "media.load:PathsStage",
     "partition:PartitionStage",
@@ -20,6 +23,7 @@ _NAMES = (
     "editing.ban:BanStage",
     "media.load:LoadStage",
     "media.decode:DecodeStage",
+    "plugins.after:TransformStage",
     "media.bad_samples:BadSamplesStage",
 )
 STAGES: tuple[type[Stage[Any]], ...] = tuple(resolve_name(f"{__package__}.{name}") for name in _NAMES)

@@ -12,7 +12,7 @@ from riffle_server.recipe.values import Recipe, Source
 from riffle_server.stages.base import BlockStage, Loaded, Stage
 
 # Block stages that need no more than the rows at hand.
-_LOCAL_STAGES = ("splits", "where", "template", "tokenize", "load", "columns", "pack")
+_LOCAL_STAGES = ("splits", "where", "filter", "template", "map", "tokenize", "load", "columns", "pack")
 
 
 class ScanStage(Stage[str]):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from riffle_server.catalog.index.clips import VIEW_BYTES, check_shards
 from riffle_server.catalog.index.parts import Measure, Part, ShardParts
 from riffle_server.order import constants
 from riffle_server.order.keys import Ints
@@ -44,6 +45,7 @@ def join_parts(
     shards: Sequence[ShardParts], measures: Sequence[Measure], pack: Pack | None, members: int = 1
 ) -> Blocks:
     """`members` of a partition may lie in one block."""
+    check_shards(shards[0].reader.source, [each.shard for each in shards])
     parts = np.concatenate([measure.parts for measure in measures])
     facts = [_facts(shard, measure.parts) for shard, measure in zip(shards, measures, strict=True)]
     sizes, read_sizes, unfinished = (np.concatenate(each) for each in zip(*facts, strict=True))
@@ -67,6 +69,10 @@ def _facts(shard: ShardParts, parts: Ints) -> tuple[Ints, Ints, Ints]:
     piece_rows = scan.each_piece("rows")[pieces]
     read_sizes = np.maximum(scan.each_piece("size")[pieces], piece_rows * constants.MIN_ROW_BYTES)
     sizes = np.where(rows == piece_rows, read_sizes, read_sizes // piece_rows * rows)
+    if clips := shard.reader.pipeline.clips:  # they share their rows, some of which lie in later pieces
+        later = np.minimum(clips.options.length - 1, shard.shard.rows - shard.shard.first_rows[pieces + 1])
+        held = np.minimum(piece_rows + later, rows * clips.options.length)
+        sizes = read_sizes // piece_rows * held + rows * VIEW_BYTES
     if shard.reader.pipeline.tokenized:
         sizes = read_sizes = sizes + parts[:, 3] * constants.TOKEN_BYTES
     return sizes, read_sizes, scan.each_piece("unfinished")[pieces]

@@ -5,18 +5,21 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 
 from riffle import DataError, RiffleError
 from riffle_server.catalog.index import records
+from riffle_server.catalog.index.clips import join_rows
 from riffle_server.catalog.index.shards import ScannedShard, checked_again, open_shard, unreadable
 from riffle_server.catalog.listing.listing import ListedShard
 from riffle_server.formats.base import Scan, Shard, TokenFormat
 from riffle_server.formats.isolation import read_piece
 from riffle_server.formats.schema import TypeConflict, conform, is_written_as_text, join_schemas
 from riffle_server.order.keys import Ints
+from riffle_server.order.runs import Runs
 from riffle_server.recipe.values import Source
 from riffle_server.stages.pipeline import Pipeline
 from riffle_server.stages.rows import Rows, ShardInfo
@@ -71,7 +74,27 @@ class PieceReader:
     def read(
         self, shard: ScannedShard, info: ShardInfo, piece: int, columns: tuple[str, ...], mapped: bool = False
     ) -> Iterator[Rows]:
-        inputs = self.pipeline.inputs(columns)
+        """With `clips`, each row that it gives is a clip."""
+        if not (self.pipeline.clips and columns):
+            return self._read_rows(self.pipeline, shard, info, piece, columns, mapped)
+        starts = self.pipeline.clip_starts(info, *shard.first_rows[piece : piece + 2].tolist())
+        length = self.pipeline.clips.options.length
+        wanted, rows = Runs.of(starts, length), self.pipeline.unfiltered
+        pieces = range(piece, shard.first_rows.searchsorted(wanted.stops.max(initial=0)))
+        batches = (self._read_rows(rows, shard, info, each, columns, wanted=wanted) for each in pieces)
+        return join_rows(chain.from_iterable(batches), starts, length)
+
+    def _read_rows(
+        self,
+        pipeline: Pipeline,
+        shard: ScannedShard,
+        info: ShardInfo,
+        piece: int,
+        columns: tuple[str, ...],
+        mapped: bool = False,
+        wanted: Runs | None = None,
+    ) -> Iterator[Rows]:
+        inputs = pipeline.inputs(columns)
         first = int(shard.first_rows[piece])
         for batch in self._stored_batches(shard, piece, inputs, mapped):
             numbers = np.arange(first, first + len(batch), dtype=np.int64)
@@ -79,8 +102,8 @@ class PieceReader:
             for name in info.folders.keys() & inputs.names if info.folders else ():
                 batch = batch.append_column(name, pa.repeat(pa.scalar(info.folders[name]), len(batch)))
             try:
-                stored = dict(zip(inputs.names, conform(batch, inputs).columns, strict=True))
-                rows = self.pipeline.run(Rows(info, numbers, stored), columns)
+                rows = Rows(info, numbers, dict(zip(inputs.names, conform(batch, inputs).columns, strict=True)))
+                rows = pipeline.run(rows if wanted is None else rows.filter(wanted.contains(numbers)), columns)
             except DataError as error:
                 error.args = (f"{self.open(shard).file.path}: {error}",)
                 raise

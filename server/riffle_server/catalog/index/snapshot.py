@@ -14,6 +14,7 @@ from riffle import DataError
 from riffle._wire.columns import as_array, numbers_of
 from riffle_server.catalog.index import records
 from riffle_server.catalog.index.blocks import Blocks
+from riffle_server.catalog.index.clips import clip_bytes
 from riffle_server.catalog.index.disagreements import disagreements
 from riffle_server.catalog.index.members import Members, taken
 from riffle_server.catalog.index.parts import Part, ShardParts
@@ -219,6 +220,8 @@ class Snapshot:
 
     @cached_property
     def sample_bytes(self) -> int:
+        if clips := self.reader.pieces.pipeline.clips:  # in blocks they share their rows, but not once gathered
+            return clip_bytes(clips.options.length, [each.shard for each in self.reader.shards])
         return max(1, self.size // max(self.samples, 1))
 
     @cached_property

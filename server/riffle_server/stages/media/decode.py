@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 
 from riffle import DataError, RecipeError
 from riffle._wire.columns import VALUES_PER_ROW, VARIES, as_array
-from riffle_server.formats.casting import is_list
 from riffle_server.recipe.node import Node, suggestion
 from riffle_server.recipe.settings import Scope
 from riffle_server.recipe.values import Source
@@ -26,6 +25,7 @@ from riffle_server.stages.media.lists import (
     item_type,
     items_of,
     struct_field,
+    varies,
     with_items,
 )
 from riffle_server.stages.media.options import Decoder, Undecodable, is_installed, parse_decoder
@@ -103,7 +103,7 @@ class DecodeStage(SampleStage[Decode]):
             for item, cause in causes.items()
         }
         decoded = with_items(column, decoded)
-        metadata = {VALUES_PER_ROW: VARIES} if _varies(decoded.type) else None
+        metadata = {VALUES_PER_ROW: VARIES} if varies(decoded.type) else None
         return samples.with_column(pa.field(name, decoded.type, metadata=metadata), decoded).with_bad(reasons)
 
 
@@ -155,10 +155,6 @@ def _file_name(samples: SampleBatch, name: str, items: pa.Array, item: int, row:
     if "__key__" in samples.rows.schema.names and (key := samples.rows["__key__"][row].as_py()):
         return f"column {name!r} of {key!r}"
     return f"column {name!r}"
-
-
-def _varies(kind: pa.DataType) -> bool:
-    return is_list(kind) and (not pa.types.is_fixed_size_list(kind) or _varies(kind.value_type))
 
 
 def _in_workers(layout: Decoder, contents: pa.Array, tasks: list[Task], name: str) -> Decoded:

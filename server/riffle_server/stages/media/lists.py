@@ -18,6 +18,11 @@ def item_type(kind: pa.DataType) -> pa.DataType:
     return item_type(kind.value_type) if is_list(kind) else kind
 
 
+def varies(kind: pa.DataType) -> bool:
+    """Whether samples may differ in shape."""
+    return is_list(kind) and (not pa.types.is_fixed_size_list(kind) or varies(kind.value_type))
+
+
 def is_file_struct(kind: pa.DataType) -> bool:
     """As the Hugging Face hub stores images and sounds: `bytes`, and mostly a `path`."""
     if not pa.types.is_struct(kind) or kind.get_field_index("bytes") < 0:
