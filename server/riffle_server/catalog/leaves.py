@@ -9,7 +9,7 @@ from itertools import count
 
 from riffle import RecipeError
 from riffle_server.catalog.index.snapshot import Snapshot
-from riffle_server.recipe.node import suggestion
+from riffle_server.recipe.node import some, suggestion
 from riffle_server.recipe.values import Group, Mix, Source
 from riffle_server.stages.buckets import BucketsStage
 from riffle_server.stages.partition import MAX_MEMBERS, PartitionStage, member_names, range_names
@@ -113,11 +113,11 @@ def _as_group(source: Source, leaves: Sequence[Leaf], notes: list[str]) -> Group
         if name not in names:
             raise RecipeError(
                 f'{source.place}: `weights` names {name!r}, but no row of source "{source.name}" has that value in '
-                f"{partition.by!r}. {suggestion(name, names)}The values are: {_some(names)}."
+                f"{partition.by!r}. {suggestion(name, names)}The values are: {some(names, 40)}."
             )
     if weights and (lacking := [name for name in names if name not in weights]):
         notes.append(
-            f'Source "{source.name}": left out, because `weights` does not name them: {_some(lacking)}. '
+            f'Source "{source.name}": left out, because `weights` does not name them: {some(lacking, 40)}. '
             "Give each a weight, which may be 0."
         )
     if source.mix.rule in ("equal", "round_robin") and not all(leaf.samples for leaf in leaves):
@@ -130,7 +130,3 @@ def _as_group(source: Source, leaves: Sequence[Leaf], notes: list[str]) -> Group
     )
     mix = Mix("weights") if weights else source.mix
     return Group(source.key, source.name, tuple(members), mix, source.weight, source.scale, source.place)
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:40]) + " and more" * (len(names) > 40)

@@ -84,6 +84,13 @@ def typed_as(schema: pa.Schema, batch: pa.RecordBatch) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))
 
 
+def as_stream(rows: pa.RecordBatch | pa.Table) -> pa.Buffer:
+    """In Arrow's stream format."""
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), rows.schema) as writer:
+        writer.write(rows)
+    return sink.getvalue()
+
+
 def nested_types(kind: pa.DataType) -> Iterator[pa.DataType]:
     """The type and all that are nested in it, depth first. An extension type counts as its storage."""
     while isinstance(kind, pa.BaseExtensionType):

@@ -14,6 +14,7 @@ from typing import TypeVar
 import pyarrow as pa
 
 from riffle_server.formats.base import Format, Piece, Scan, Shard, TokenFormat
+from riffle_server.formats.columnar import as_stream
 from riffle_server.formats.registry import find_format, is_built_in
 from riffle_server.recipe.values import FormatChoice
 from riffle_server.workers.pool import POOL
@@ -87,7 +88,5 @@ def _read(
     POOL.budget = budget
     for batch in find_format(choice).read(shard, scan, piece, columns):
         if skip < len(batch):
-            with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema) as writer:
-                writer.write_batch(batch.slice(skip))
-            yield sink.getvalue()
+            yield as_stream(batch.slice(skip))
         skip = max(0, skip - len(batch))

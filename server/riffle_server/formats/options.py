@@ -30,7 +30,7 @@ def flag_option(format: Format, option: str, default: bool) -> bool:
 def choice_option(format: Format, option: str, *choices: str) -> str:
     """The first choice is the default."""
     if (value := format.options.get(option)) not in (None, *choices):
-        raise bad_option(format, option, " or ".join(choices))
+        raise bad_option(format, option, f"{', '.join(choices[:-1])} or {choices[-1]}")
     return value or choices[0]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -91,7 +91,3 @@ def relative_to(folder: str, path: str) -> str:
 def quoted(path: str) -> str:
     """As it can be pasted into a recipe."""
     return json.dumps(shown(path), ensure_ascii=False)
-
-
-def some(names: Sequence[str], most: int = 1) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from riffle import RecipeError
 from riffle_server.catalog.listing.contents import Contents
-from riffle_server.catalog.listing.finder import Found, quoted, relative_to, some
+from riffle_server.catalog.listing.finder import Found, quoted, relative_to
 from riffle_server.catalog.listing.folders import Folder, is_clutter, is_hidden, is_never_data, may_be_sidecar
 from riffle_server.catalog.listing.layouts import tables
 from riffle_server.catalog.listing.layouts.cards import CARD, Card, Config, files_by_split
@@ -30,6 +30,7 @@ from riffle_server.catalog.listing.patterns import Glob
 from riffle_server.catalog.listing.recognition import Recognizer, UnknownFormat, other_half
 from riffle_server.catalog.listing.split_names import splits_in
 from riffle_server.formats.registry import built_in_suffix, format_by_name, format_class, is_built_in
+from riffle_server.recipe.node import some
 from riffle_server.recipe.paths import folder_of, last_part, shown
 from riffle_server.recipe.splits import canonical_split
 from riffle_server.recipe.values import Source

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from riffle import RecipeError
 from riffle_server.catalog.listing.contents import Contents, is_media
-from riffle_server.catalog.listing.finder import Found, join, quoted, relative_to, some
+from riffle_server.catalog.listing.finder import Found, join, quoted, relative_to
 from riffle_server.catalog.listing.layouts.folder_indexes import FolderIndexes
 from riffle_server.catalog.listing.manifests import is_manifest, is_named_manifest
 from riffle_server.catalog.listing.patterns import glob_for
@@ -25,6 +25,7 @@ from riffle_server.catalog.listing.recognition import (
 )
 from riffle_server.catalog.listing.split_names import hub_prefix, splits_in, splits_named
 from riffle_server.formats.registry import ADDED_FORMATS, format_by_name, is_built_in
+from riffle_server.recipe.node import some
 from riffle_server.recipe.paths import last_part, shown
 from riffle_server.storage.files import FileInfo
 

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from riffle import DataError, RecipeError
-from riffle_server.catalog.listing.finder import Finder, Found, some
+from riffle_server.catalog.listing.finder import Finder, Found
 from riffle_server.catalog.listing.resolver import ManifestLineError, Resolver
 from riffle_server.catalog.listing.shard_names import Partition, partitions, shard_names
 from riffle_server.catalog.listing.shard_sets import set_notes
 from riffle_server.formats.registry import find_format
 from riffle_server.order.constants import shard_sort_key
+from riffle_server.recipe.node import some
 from riffle_server.recipe.values import FormatChoice, Source
 from riffle_server.stages.tokenize import with_turns_as_json
 from riffle_server.storage.access import Storage

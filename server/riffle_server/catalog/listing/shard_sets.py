@@ -11,8 +11,9 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from riffle_server.catalog.listing.finder import Found, quoted, some
+from riffle_server.catalog.listing.finder import Found, quoted
 from riffle_server.formats.registry import built_in_suffix
+from riffle_server.recipe.node import some
 from riffle_server.recipe.paths import folder_of, is_url, last_part, shown
 
 T = TypeVar("T")

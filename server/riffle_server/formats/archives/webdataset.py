@@ -17,7 +17,7 @@ from riffle_server.formats.base import Ambiguous, Format, Piece, Scan, ScanWarni
 from riffle_server.formats.columnar import damaged
 from riffle_server.formats.compression import Content
 from riffle_server.formats.limits import MAX_COLUMNS, READ_BATCH_BYTES
-from riffle_server.formats.options import bad_option, flag_option
+from riffle_server.formats.options import choice_option, flag_option
 from riffle_server.order.constants import BLOCK_BYTES
 from riffle_server.storage.files import File
 
@@ -47,11 +47,8 @@ class WebDataset(Format):
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
         self._decode = flag_option(self, "decode", True)
-        self._grouping = self.options.get("group", "adjacent")
-        if self._grouping not in GROUPINGS:
-            raise bad_option(self, "group", "adjacent, key or name")
-        if self.options.get("other_members", "warn") not in ("warn", "skip"):
-            raise bad_option(self, "other_members", "warn or skip")
+        self._grouping = choice_option(self, "group", *GROUPINGS)
+        self._warns_of_others = choice_option(self, "other_members", "warn", "skip") == "warn"
 
     def scan(self, shard: Shard) -> Scan:
         file = shard.file
@@ -95,12 +92,12 @@ class WebDataset(Format):
         return self._decode and _extension(column) in TEXT_EXTENSIONS
 
     def _warnings(self, file: File, walk: RowWalk, split: SplitSamples) -> Iterator[str]:
-        if "group" not in self.options:
+        if self.options.get("group") is None:
             if split.same_key and not self.as_released:
                 raise Ambiguous(f"{file.path}, key {split.same_key!r}: {_SAME_KEY}")
             if split.same_key or split.same_name:
                 yield _SAME_KEY if split.same_key else _SAME_NAME
-        if self.options.get("other_members") != "skip":
+        if self._warns_of_others:
             yield from [_LINKS] * walk.saw_links + [_UNNAMED] * walk.saw_unnamed
 
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from riffle_server.formats.base import Ambiguous, Format, Piece, ScanWarning
 from riffle_server.formats.options import list_option
 from riffle_server.formats.tensors import cut_rows
+from riffle_server.recipe.node import some
 
 Shapes = Mapping[str, tuple[tuple[int, ...], int]]  # by name: the shape, and the bytes of one value
 
@@ -35,9 +36,8 @@ def check_names(names: Sequence[str], present: Sequence[str], path: str, option:
     """Raises for a name that is none of those `present` in the file."""
     for wanted in names:
         if not any(is_named(name, [wanted]) for name in present):
-            listed = ", ".join(present[:40]) + " and more" * (len(present) > 40)
             raise Ambiguous(
-                f"{path} has no array of rows named {wanted!r}. It has: {listed or 'none'}. "
+                f"{path} has no array of rows named {wanted!r}. It has: {some(present, 40) or 'none'}. "
                 f"Correct the format's option `{option}`."
             )
 
@@ -68,8 +68,9 @@ def choose_columns(
     warnings = []
     if left_out := [] if names else sorted(arrays.keys() - set(chosen)):
         text = (
-            f"Left out, as not having the columns' number of rows: {_some(left_out)}. To read other arrays or end this "
-            f"warning, name the columns in the format's options, as in {_naming(option, chosen or left_out)}. {as_one}"
+            f"Left out, as not having the columns' number of rows: {some(left_out, 5)}. To read other arrays or end "
+            "this warning, name the columns in the format's options, as in "
+            f"{_naming(option, chosen or left_out)}. {as_one}"
         )
         warnings.append(ScanWarning(text.strip(), left_out[0]))
     if parts:
@@ -97,7 +98,7 @@ def _parts(names: Sequence[str], option: str, may_be_groups: bool) -> str:
         stems = {re.sub(r"\d+", "*", group) for group in groups}
         if len(splits := [group for group in groups if SPLIT_WORD.search(group)]) > 1:
             first = json.dumps(parent + min(splits, key=lambda group: "train" not in group.lower()))
-            return f"Groups {_some(splits)} look like splits: read one with the format's option `groups: {first}`."
+            return f"Groups {some(splits, 5)} look like splits: read one with the format's option `groups: {first}`."
         if len(groups) > 2 or len(stems) < len(groups):
             pattern = json.dumps(parent + (min(stems) if len(stems) == 1 else "*"))
             return (
@@ -115,10 +116,6 @@ def _parts(names: Sequence[str], option: str, may_be_groups: bool) -> str:
 
 def _naming(option: str, names: Sequence[str]) -> str:
     return f"`{option}: {json.dumps(names[:_MOST_NAMED], ensure_ascii=False)}`"
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + " and more" * (len(names) > 5)
 
 
 def _weight(shapes: Shapes, group: Sequence[str]) -> int:

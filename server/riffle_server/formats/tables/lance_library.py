@@ -23,6 +23,7 @@ import lance
 import pyarrow as pa
 
 from riffle import DataError, RiffleError
+from riffle_server.formats.columnar import as_stream
 from riffle_server.storage.files import File
 
 _CACHE_BYTES = 32 << 20  # of metadata, for each open dataset
@@ -149,6 +150,4 @@ def read_rows(
         )
         for batch in scanner.to_batches():
             batch.validate(full=True)
-            with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema) as writer:
-                writer.write_batch(batch)
-            yield sink.getvalue()
+            yield as_stream(batch)

@@ -5,7 +5,6 @@ Arrow decodes without the GIL, and calls back only to be handed each column chun
 
 from __future__ import annotations
 
-import io
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -29,7 +28,7 @@ from riffle_server.formats.limits import READ_BATCH_BYTES
 from riffle_server.formats.schema import FAR_TIMES
 from riffle_server.formats.tables.int96 import compare_units
 from riffle_server.formats.tables.parquet_footer import KIND, Footer, footer_of
-from riffle_server.storage.files import File
+from riffle_server.storage.files import File, Reader
 
 _MAX_GAP_BYTES = 1 << 20  # unwanted bytes that are cheaper to read than to skip with another request
 _MAX_LOCAL_GAP_BYTES = 128 << 10
@@ -185,35 +184,23 @@ def _reader(source: _Source, footer: Footer, buffer_size: int, int96_unit: str) 
         raise
 
 
-class _Source:
+class _Source(Reader):
     """A file object for Arrow. Reads within the `fetched` ranges are views; any other is a request."""
 
-    closed = False
-
     def __init__(self, file: File, fetched: Sequence[tuple[int, int]] = ()) -> None:
+        super().__init__(file)
         self.fault: RiffleError | None = None
-        self._file = file
         self._starts = [start for start, _ in fetched]
         self._buffers = [file.read(start, stop) for start, stop in fetched]
-        self._position = 0
 
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> None:
-        self._position = offset + (0, self._position, self._file.size)[whence]
-
-    def tell(self) -> int:
-        return self._position
-
-    def close(self) -> None:
-        self.closed = True
-
-    def read(self, count: int) -> pa.Buffer:
+    def read(self, count: int) -> pa.Buffer:  # type: ignore[override]
         start = self._position
-        self._position = stop = min(start + count, self._file.size)
+        self._position = stop = min(start + count, self.file.size)
         index = bisect_right(self._starts, start) - 1
         if index >= 0 and stop <= self._starts[index] + self._buffers[index].size:
             return self._buffers[index].slice(start - self._starts[index], stop - start)
         try:
-            return self._file.read(start, stop)
+            return self.file.read(start, stop)
         except RiffleError as error:
             self.fault = error
             raise

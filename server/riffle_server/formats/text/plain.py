@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from riffle_server.formats.base import Scan
-from riffle_server.formats.options import bad_option
+from riffle_server.formats.options import choice_option
 from riffle_server.formats.text.text_file import LINE_END, FindEdge, Run, TextFile, edge_after
 from riffle_server.formats.text.text_format import COMMON_OPTIONS, TextFormat, TextScan, piece_of
 
@@ -28,9 +28,7 @@ class Text(TextFormat):
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
-        self._by = self.options.get("by", "line")
-        if self._by not in list(_EDGES):
-            raise bad_option(self, "by", "line, paragraph or file")
+        self._by = choice_option(self, "by", *_EDGES)
 
     def scan_text(self, text: TextFile) -> TextScan:
         return TextScan(_SCHEMA, [piece_of(run, len(self._split(run.data))) for run in self.runs(text, {})])

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from riffle import RecipeError
-from riffle_server.catalog.listing.finder import Finder, join, quoted, relative_to, some
+from riffle_server.catalog.listing.finder import Finder, join, quoted, relative_to
 from riffle_server.catalog.listing.folders import is_never_data
 from riffle_server.catalog.listing.layouts.metadata_files import METADATA_NAME
 from riffle_server.catalog.listing.patterns import Glob, has_wildcard
 from riffle_server.recipe.document import MAX_BYTES, decode_text, load_text
-from riffle_server.recipe.node import Node, suggestion
+from riffle_server.recipe.node import Node, some, suggestion
 from riffle_server.recipe.paths import is_url, last_part, shown
 from riffle_server.recipe.splits import canonical_split
 from riffle_server.storage.files import FileInfo

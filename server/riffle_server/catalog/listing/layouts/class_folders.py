@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from riffle import RecipeError
-from riffle_server.catalog.listing.finder import join, quoted, some
+from riffle_server.catalog.listing.finder import join, quoted
 from riffle_server.catalog.listing.patterns import shared_start
 from riffle_server.catalog.listing.split_names import is_bare, splits_in
+from riffle_server.recipe.node import some
 from riffle_server.recipe.paths import last_part, shown
 
 

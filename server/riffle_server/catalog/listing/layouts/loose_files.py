@@ -26,6 +26,7 @@ from riffle_server.catalog.listing.folders import is_never_data
 from riffle_server.catalog.listing.layouts.class_folders import Classes, folder_splits
 from riffle_server.catalog.listing.layouts.metadata_files import METADATA_NAME, read_metadata
 from riffle_server.catalog.listing.patterns import shared_start
+from riffle_server.formats.columnar import as_stream
 from riffle_server.formats.registry import format_class
 from riffle_server.recipe.paths import is_url, shown
 from riffle_server.recipe.splits import SPLIT_WORDS, canonical_split
@@ -232,11 +233,7 @@ def _cut(split: _Split, name: str, in_order: bool) -> Iterator[Found]:
     edges = sorted({0, *firsts[hashes[firsts] % _MEAN_SHARD_FILES == 0].tolist(), len(hashes)})
     for start, stop in pairwise(edges):
         rows = split.rows.take(order[start:stop])
-        rows = rows.set_column(2, "file", rows.column(2).cast(pa.string()))
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, rows.schema) as writer:
-            writer.write_table(rows)
-        table = sink.getvalue().to_pybytes()
+        table = as_stream(rows.set_column(2, "file", rows.column(2).cast(pa.string()))).to_pybytes()
         number = f"{start:012}-" if in_order else ""  # shards are read in the order of their names
         own = f"files-{number}{hashlib.sha256(hashes[start:stop].tobytes()).hexdigest()[:16]}"
         file = FileListInfo(join(split.root, own), len(own), hashlib.sha256(table).hexdigest(), 0.0, table=table)

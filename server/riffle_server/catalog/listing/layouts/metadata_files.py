@@ -13,10 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from riffle import DataError, RecipeError
-from riffle_server.catalog.listing.finder import relative_to, some
+from riffle_server.catalog.listing.finder import relative_to
 from riffle_server.formats.base import Shard
 from riffle_server.formats.registry import find_format, format_by_name
 from riffle_server.formats.schema import conform, is_written_as_text, join_schemas
+from riffle_server.recipe.node import some
 from riffle_server.recipe.paths import shown
 from riffle_server.recipe.values import FormatChoice
 from riffle_server.storage.files import File
