@@ -72,13 +72,16 @@ class Tokenizer:
         parts = [pa.array([], self.type)]
         for first in range(0, len(texts), at_once):
             some = texts.slice(first, at_once)
-            ids = self.ids_of(some.fill_null("").to_pylist())
-            if self._before or self._after:
-                pairs = zip(ids, some.is_valid().to_pylist(), strict=True)
-                ids = [self._before + each + self._after if is_text else [] for each, is_text in pairs]
-            offsets = np.cumsum([0, *map(len, ids)], dtype=np.int32)
-            values = np.fromiter(chain.from_iterable(ids), self.dtype, offsets[-1])
-            parts.append(pa.ListArray.from_arrays(offsets, values))
+            lengths, values = _joined(
+                self._encode(some.fill_null("").to_pylist(), add_special_tokens=False), self.dtype
+            )
+            offsets = np.append(0, lengths.cumsum())
+            if added := self._before + self._after:
+                is_text = np.asarray(some.is_valid())
+                places = [offsets[:-1][is_text]] * len(self._before) + [offsets[1:][is_text]] * len(self._after)
+                values = np.insert(values, np.column_stack(places).ravel(), np.tile(added, is_text.sum()))
+                offsets[1:] += len(added) * is_text.cumsum()
+            parts.append(pa.ListArray.from_arrays(offsets.astype(np.int32), values))
         return pa.concat_arrays(parts)
 
     def ids_of(self, texts: list[str]) -> list[list[int]]:
@@ -120,6 +123,16 @@ class Tokenizer:
             if ids and ids[0] not in special:
                 return str(text)
         return ""
+
+
+def _joined(encodings: list[Any], dtype: np.dtype[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """Their lengths, and all their IDs."""
+    if hasattr(encodings[0], "ids_dlpack"):  # tokenizers 1.x, where making lists takes longer than tokenizing
+        arrays = [np.from_dlpack(each.ids_dlpack) for each in encodings]
+        return np.array([*map(len, arrays)]), np.concatenate(arrays, dtype=dtype, casting="unsafe")
+    ids = [each.ids for each in encodings]
+    lengths = np.array([*map(len, ids)])
+    return lengths, np.fromiter(chain.from_iterable(ids), dtype, lengths.sum())
 
 
 @lru_cache(4)

@@ -151,7 +151,10 @@ def _info(shard: ListedShard, stored: pa.Schema) -> ShardInfo:
 def _through(pipeline: Pipeline, part: StoredPart, columns: tuple[str, ...]) -> Iterator[Rows]:
     schema, inputs, done = part.shard.scan.schema, pipeline.inputs(columns), 0
     info, present = _info(part.shard.listed, schema), [name for name in inputs.names if name in schema.names]
-    for batch in part.read(present) if present else [pa.record_batch([pa.nulls(len(part.numbers))], [""]).select([])]:
+    batches = part.read(present) if present else [pa.record_batch([pa.nulls(len(part.numbers))], [""]).select([])]
+    if present and pipeline.tokenized:  # each call of a worker sends it the tokenizer
+        batches = pa.Table.from_batches(batches).combine_chunks().to_batches()
+    for batch in batches:
         numbers, done = part.numbers[done : done + len(batch)], done + len(batch)
         for name in info.folders.keys() & inputs.names:
             batch = batch.append_column(name, pa.repeat(pa.scalar(info.folders[name]), len(batch)))
