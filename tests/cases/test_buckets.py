@@ -88,6 +88,20 @@ def test_text_is_bucketed_by_its_tokens(tmp_path):
     assert sum(mask.sum() for mask in masks) > 0.85 * sum(mask.size for mask in masks)
 
 
+def test_pairs_go_by_their_longer_side_and_naming_one_side_gets_a_warning(tmp_path, caplog):
+    lengths, sides = np.random.default_rng(0).integers(1, 30, (2, 200)), ["chosen_input_ids", "rejected_input_ids"]
+    columns = {side: [[1] * length for length in own] for side, own in zip(sides, lengths, strict=True)}
+    file = write_parquet(tmp_path / "a.parquet", columns | {"id": range(200), "longer": lengths.max(axis=0)})
+
+    def steps(by, budget=60):
+        return [ids([batch]) for batch in batches(recipe_of(file, buckets={"by": by, "budget": budget}))]
+
+    assert steps(sides) == steps("longer") and "one side" not in caplog.text
+    assert steps(sides[0]) != steps(sides) and f"by: [{', '.join(sides)}]" in caplog.text
+    with pytest.raises(riffle.RecipeError, match="29 in 'chosen_input_ids' or 'rejected_input_ids'"):
+        steps(sides, budget=28)
+
+
 def test_a_sample_over_the_budget_is_refused_at_the_start_with_advice_that_works(speech):
     buckets = BUCKETS | {"budget": 25}
     with pytest.raises(riffle.RecipeError, match=rf"row {DURATIONS.argmax():,} of .*0\.parquet") as error:

@@ -8,8 +8,9 @@ import riffle
 from riffle.hf import prepare
 from riffle.lightning import DataModule
 from riffle.torch import DataLoader
+from riffle.trl import DPOTrainer, SFTTrainer
 from tests.cases.streams import recipe_of, write_parquet
-from tests.frameworks import test_hf, test_lightning, test_trainer_inputs
+from tests.frameworks import test_hf, test_lightning, test_trainer_inputs, test_trl
 from tests.frameworks.documents import llama, write_documents
 from tests.frameworks.processes import gathered, on_ranks
 from tests.frameworks.rows import ids, unbroken
@@ -80,3 +81,22 @@ def test_a_causal_model_needs_no_collator_and_has_the_loss_of_its_documents_one_
     recipe, facts = write_documents(tmp_path, stored)
     recipe["buckets"] = {"by": "input_ids", "budget": 24, "edges": [3, 9]}
     assert on_ranks(1, run) == 0
+
+
+@pytest.mark.parametrize("kind", [pytest.param(SFTTrainer, marks=pytest.mark.slow), DPOTrainer])
+def test_trl_keeps_within_the_budget_and_resumes_to_the_same_weights(tmp_path, kind):
+    def run():
+        settings, shapes = {"max_steps": 8, "save_strategy": "steps", "save_steps": 3}, []
+        whole, resumed = (test_trl.trainer(kind, tmp_path, riffle.Stream(recipe, BATCH_SIZE), **settings) for _ in "ab")
+        whole.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape))
+        whole.train()
+        torch.distributed.barrier()
+        resumed.train(str(tmp_path / "checkpoint-3"))
+        assert all(map(torch.equal, whole.model.parameters(), resumed.model.parameters()))
+        assert max(map(torch.Size.numel, shapes)) <= 48 * len(by) and len({rows for rows, _ in shapes}) > 1
+
+    rows, by = test_trl.pairs(60), ["chosen_input_ids", "rejected_input_ids"]
+    if kind is SFTTrainer:
+        rows, by = test_trl.conversations(60), ["input_ids"]
+    recipe = test_trl.recipe_of(tmp_path, rows, buckets={"by": by, "budget": 48, "edges": [12, 16]})
+    assert on_ranks(2, run) == 0

@@ -33,6 +33,7 @@ CASES = {
     "members_best_fit": ([TOKENS], {"pack": {"length": 16, "method": "best_fit"}}),
     "default_buckets": ([SLIDING], {"buckets": BUCKETS}),
     "counted_buckets_of_lists": ([{}], {"buckets": {"by": "input_ids", "budget": 40, "count": 3}}),
+    "buckets_of_two_columns": ([{}], {"buckets": BUCKETS | {"by": ["seconds", "input_ids"]}}),
     "buckets_of_two_sources": ([SLIDING, {}], {"buckets": BUCKETS | {"edges": [3, 10]}}),
     "buckets_of_weighted_members": ([BY_KIND | {"mix": "equal"}], {"buckets": BUCKETS | {"count": 4}}),
 }

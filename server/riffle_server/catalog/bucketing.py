@@ -36,9 +36,11 @@ def _over_budget(buckets: Buckets, snapshot: Snapshot) -> RecipeError:
     (length, shard, row), source = snapshot.members.longest, snapshot.reader.pieces.source
     stage, budget = snapshot.reader.pieces.pipeline.buckets, number_text(float(buckets.budget))
     assert stage
-    other = "shorten such rows" if stage.is_list else f'add `where: [[{buckets.by}, "<=", {budget}]]` to the source'
+    conditions = ", ".join(f'[{name}, "<=", {budget}]' for name in buckets.columns)
+    other = "shorten such rows" if stage.has_lists else f"add `where: [{conditions}]` to the source"
+    named = " or ".join(map(repr, buckets.columns))
     return RecipeError(
         f'{source.place}: row {row:,} of {snapshot.reader.path(shard)}, the longest of source "{source.name}", has a '
-        f"length of {number_text(length)} in {buckets.by!r}, but a whole batch has a budget of {budget}. Raise "
+        f"length of {number_text(length)} in {named}, but a whole batch has a budget of {budget}. Raise "
         f"`budget` in `buckets`, or {other}."
     )
