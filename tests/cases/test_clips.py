@@ -202,6 +202,16 @@ def test_a_row_without_an_episode_is_an_error_even_if_damage_is_skipped(tmp_path
         batches(recipe_of(path, {"clips": {"length": 2, "within": "episode"}}, on_error="skip"))
 
 
+def test_a_damaged_shard_that_is_skipped_is_still_reported(tmp_path, caplog):
+    write_parquet(tmp_path / "a.parquet", {"episode": [1, 1, 1]})
+    path = write_parquet(tmp_path / "b.parquet", {"episode": [2, 2, 2]})
+    path.write_bytes(b"PAR1" + b"\xff" * 20 + path.read_bytes()[24:])  # its footer is sound
+    with caplog.at_level(logging.WARNING, "riffle"):
+        found = column("episode", recipe_of(tmp_path, {"clips": {"length": 3, "within": "episode"}}, on_error="skip"))
+    assert found == [[1, 1, 1]]
+    assert "Left out a damaged shard" in caplog.text and "b.parquet" in caplog.text
+
+
 def test_loose_files_and_huge_clips_are_refused(tmp_path):
     for number in range(3):
         write(tmp_path / "frames" / f"{number}.png", b"x")
