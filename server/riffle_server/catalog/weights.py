@@ -13,6 +13,7 @@ from riffle_server.catalog.catalog import Found
 from riffle_server.catalog.index import records
 from riffle_server.catalog.lazy.sizes import assumed_sizes
 from riffle_server.catalog.leaves import Leaf, with_members
+from riffle_server.order.constants import RAMP_STEPS
 from riffle_server.order.shares import integer_weights, normalised, temperature_rates, unimax_rates
 from riffle_server.order.timeline import Weighting
 from riffle_server.recipe.values import Group, Mix, Recipe, ScheduleEntry, Source
@@ -68,6 +69,23 @@ class Weigher:
                 f"{top.place or self._recipe.name}: no source has both a weight above 0 and any {self.by} left after "
                 "`where` and `splits`. Give a source a weight, or loosen its filter."
             )
+        return self._from_asked(asked, top, entry)
+
+    def schedule(self) -> list[tuple[int, Shares]]:
+        """The position and shares of each entry, with a ramp as its steps."""
+        found: dict[int, Shares] = {}  # of a short ramp's steps at one position, the last holds
+        before = self.shares() if self._recipe.schedule else None
+        for entry in self._recipe.schedule:
+            assert before
+            after, top = self.shares(entry), _top_under(self._with_members, entry)
+            for step in range(1, RAMP_STEPS if entry.over else 1):
+                part = Fraction(step, RAMP_STEPS)
+                asked = [old + (new - old) * part for old, new in zip(before.asked, after.asked, strict=True)]
+                found[entry.at + (step - 1) * entry.over // RAMP_STEPS] = self._from_asked(asked, top, entry)
+            found[entry.at + (RAMP_STEPS - 1) * entry.over // RAMP_STEPS] = before = after
+        return list(found.items())
+
+    def _from_asked(self, asked: Sequence[Fraction], top: Group, entry: ScheduleEntry | None) -> Shares:
         samples = [leaf.samples for leaf in self._leaves]
         sizes = self._sizes.values()
         rates = [share and share * count / size for share, count, size in zip(asked, samples, sizes, strict=True)]

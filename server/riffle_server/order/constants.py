@@ -14,6 +14,7 @@ FEISTEL_ROUNDS = 6
 PERIOD = 256  # positions whose sources are permuted together
 CYCLE = 1 << 40  # stated weights are shares of this
 SOURCE_BITS = 20  # low bits of a sort key that hold the source
+RAMP_STEPS = 64  # in which a schedule entry with `over` moves to its weights
 DECIMAL_DIGITS = 50  # precision of the powers that a temperature needs
 
 # Blocks and windows.

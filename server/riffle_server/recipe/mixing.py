@@ -41,18 +41,29 @@ def parse_schedule(node: Node, top: Group) -> tuple[ScheduleEntry, ...]:
     partitions = [source.name for source in top.leaves() if "partition" in source.stages]
     entries: list[ScheduleEntry] = []
     for member in node.members(f"a list, each member {_ENTRY}"):
-        fields = member.fields(("at", "weights", "mix"), _ENTRY, required=("at",))
+        fields = member.fields(("at", "over", "weights", "mix"), _ENTRY, required=("at",))
         at = fields["at"].integer()
         if entries and at <= entries[-1].at:
             raise fields["at"].error(
                 f"position {at:,} does not come after {entries[-1].at:,}. Put the entries in rising order of `at`."
             )
+        if entries and at < (end := entries[-1].at + entries[-1].over):
+            raise fields["at"].error(
+                f"position {at:,} lies within the ramp before it, which ends at {end:,}. Raise `at`, or lower "
+                "that `over`."
+            )
+        over = length.integer() if (length := fields.given("over")) else 0
         if (change := fields.one_of("weights", "mix")) is None:
             raise member.error(f"it changes nothing. Write {_ENTRY}.")
         if change[0] == "mix":
-            entries.append(ScheduleEntry(at, mix=parse_mix(change[1]), place=member.place))
+            entries.append(ScheduleEntry(at, mix=parse_mix(change[1]), over=over, place=member.place))
         else:
-            entries.append(ScheduleEntry(at, _weights(change[1], groups_above, partitions), place=member.place))
+            entries.append(
+                ScheduleEntry(at, _weights(change[1], groups_above, partitions), over=over, place=member.place)
+            )
+        mixes = [top.mix, *(entry.mix for entry in entries)][-2:]
+        if over and any(mix and mix.rule == "round_robin" for mix in mixes):
+            raise fields["over"].error("a ramp cannot lead to or from `round_robin`. Use `equal`, or leave out `over`.")
     return tuple(entries)
 
 

@@ -30,6 +30,7 @@ class ScheduleEntry:
     at: int
     weights: Mapping[str, Fraction] | None = None
     mix: Mix | None = None
+    over: int = 0  # the positions of a ramp that leads there from the shares before
     place: str = field(default="", compare=False, repr=False)
 
 

@@ -74,7 +74,7 @@ class ScannedRecipe:
                 "`shuffle: {window: ...}` to 32MiB or more, or read fewer files."
             )
         self.shares = self._each_in_turn() if evaluation else self.weigher.shares()
-        self.schedule = [] if evaluation else [(entry.at, self.weigher.shares(entry)) for entry in recipe.schedule]
+        self.schedule = [] if evaluation else self.weigher.schedule()
         self.sample_stages = list(_sample_stages(found, evaluation))
         self.changing_stages = [stage for stage in self.sample_stages if stage.changes_samples]
         self.makes_fillers = any(stage.makes_fillers for stage in self.sample_stages)
