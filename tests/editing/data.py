@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import riffle
 from tests.cases.streams import write_jsonl
 from tests.promises.corpus import BLOCK_FILE_BYTES
+from tests.support.commands import run_here
 
 PER_SHARD, PER_ROW = 1000, 100
 
@@ -23,6 +24,7 @@ def write_shard(folder, shard, rows, is_block=False):
         columns["pad"] = [draws.randbytes(BLOCK_FILE_BYTES)] + [b""] * (rows - 1)
     folder.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.table(columns), folder / f"{shard:02}.parquet", compression="none")
+    return tokens
 
 
 def write_source(folder, shard_rows, are_blocks=False, **keys):
@@ -69,3 +71,9 @@ def checkpoint_after(recipe, steps, batch_size=16, **options):
     with riffle.Stream(recipe, batch_size, **options) as stream:
         list(itertools.islice(stream, steps))
         return stream.checkpoint()
+
+
+def write_seen(recipe, checkpoint, output):
+    """Runs `riffle seen`, and gives the cells of its table."""
+    printed = run_here("seen", recipe, "--checkpoint", checkpoint, "--output", output)[0]
+    return [line.split(None, 1)[:1] + line.split(None, 1)[1].rsplit(None, 1) for line in printed.splitlines()[1:]]

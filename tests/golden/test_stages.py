@@ -34,6 +34,18 @@ CASES = {
     "special_tokens": ({"columns": ["text"]}, {"special_tokens": True, "pack": {"length": 16}}),
     "limit": ({"limit": 40}, {}),
     "limit_as_share": ({"limit": "15%", "where": [["id", ">=", 20]]}, SHARES),
+    "ban": ({}, {"ban": "rows.jsonl"}),
+    "seen": ({"shuffle": {"window": "600KiB"}}, {"seen": "rows.jsonl"}),
+    "seen_in_members": ({"partition": {"by": "id", "edges": [150]}}, {"seen": "rows.jsonl"}),
+    "seen_concat": ({"columns": ["text"]}, {"seen": "rows.jsonl", "special_tokens": True, "pack": {"length": 16}}),
+    "seen_best_fit": (
+        {"columns": ["text"]},
+        {"seen": "rows.jsonl", "special_tokens": True, "pack": {"length": 16, "method": "best_fit"}},
+    ),
+    "ramp": (
+        {"partition": {"by": "id", "edges": [150]}},
+        {"schedule": [{"at": 50, "over": 500, "weights": {"a/..150": 1, "a/150..": 9}}]},
+    ),
 }
 
 
@@ -42,6 +54,7 @@ def open_stream(folder, name, resume=None):
     if settings.pop("special_tokens", None):
         tokenizer = write(folder / "tokenizer.json", json.dumps(TOKENIZER | {"post_processor": WITH_BOS}))
         settings["tokenize"] = {"tokenizer": str(tokenizer), "special_tokens": True}
+    settings |= {key: str(folder / settings[key]) for key in ("ban", "seen") if key in settings}
     entry = {"name": "a", "path": str(folder / "rows"), "columns": ["id"], **source}
     return riffle.Stream({"sources": [entry], "seed": 11, **settings}, 16, resume=resume)
 
@@ -50,6 +63,8 @@ def write_data(folder):
     rows = [{"id": n, "meta": json.dumps({"user": f"é{n % 37}"}), "text": "a b " * (n % 9)} for n in range(300)]
     write_jsonl(folder / "rows" / "0.jsonl", rows[:100])
     write_jsonl(folder / "rows" / "1.jsonl", [row | {"pad": "x" * 6000} for row in rows[100:]])  # large, so sampled
+    named = [("0.jsonl", 10, 30), ("1.jsonl", 0, 5), *(("1.jsonl", row, 1) for row in range(20, 200, 7))]
+    write_jsonl(folder / "rows.jsonl", [{"source": "a", "shard": s, "row": row, "rows": n} for s, row, n in named])
     return folder
 
 

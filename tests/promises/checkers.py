@@ -124,10 +124,13 @@ def check_elastic(runs, expected, start=0):
     _require(3, max(checkpoints) - min(checkpoints) + 1 == len(checkpoints), "the steps do not count on")
 
 
-def check_once_per_pass(samples, sizes, shuffled=True):
-    """`samples` start at position 0. `sizes` are by name. Sources so small that orders recur by chance may repeat."""
+def check_once_per_pass(samples, sizes, shuffled=True, seen=None):
+    """`samples` start at position 0. `sizes` are by name. Sources so small that orders recur by chance may repeat.
+
+    `seen` has, by name, the rows that sit out the first pass. That pass is judged as if they had come before it.
+    """
     _require(4, samples, "no sample was received")
-    by_source = defaultdict(list)
+    by_source = defaultdict(list, {name: sorted(rows) for name, rows in (seen or {}).items()})
     for sample in samples:
         by_source[sample.source].append(sample.row)
     for name, rows in by_source.items():

@@ -65,6 +65,15 @@ def test_once_per_pass_catches_an_early_repeat_a_stranger_and_a_frozen_order():
             checkers.check_once_per_pass(samples, SIZES)
 
 
+def test_once_per_pass_catches_a_row_that_does_not_sit_out():
+    def samples(rows):
+        return [Sample(position, "a", row) for position, row in enumerate(rows)]
+
+    checkers.check_once_per_pass(samples([*range(39, 9, -1), 3]), SIZES, seen={"a": range(10)})
+    with broken("Once per pass"):
+        checkers.check_once_per_pass(samples([*range(39, 10, -1), 3]), SIZES, seen={"a": range(10)})
+
+
 def test_true_shares_catches_independent_draws_a_source_without_weight_and_a_long_run():
     names = [name for name, _ in ORDER]
     checkers.check_true_shares(names, SHARES)

@@ -49,6 +49,7 @@ class BlockSet:
 
     def __init__(self, scanned_recipe: ScannedRecipe, single_source: bool, seed: int, reread: bool) -> None:
         self.scanned_recipe, self.seed = scanned_recipe, seed
+        self._repacked = scanned_recipe.seen.repacked
         schemas = scanned_recipe.columns(single_source)
         self.columns = list(map(Columns, schemas)) if single_source else [Columns(schemas[0])] * len(schemas)
         self._has_members = [snapshot.members is not None for snapshot in scanned_recipe.snapshots]
@@ -96,12 +97,13 @@ class BlockSet:
         source, block = self.locate(key)
         packed = self.scanned_recipe.recipe.pack is not None
         packing_key = self.scanned_recipe.packing_key(self.seed, source, block, key >> _BLOCK_BITS) if packed else None
-        return self.scanned_recipe.read(source, block, self.columns[source].schema, packing_key)
+        is_repacked = bool(key & self._repacked)
+        return self.scanned_recipe.read(source, block, self.columns[source].schema, packing_key, is_repacked)
 
     def check_rows(self, key: int, rows: int) -> None:
         source, block = self.locate(key)
-        snapshot = self.scanned_recipe.snapshots[source]
-        if rows != snapshot.samples_in(block):
+        snapshot, seen = self.scanned_recipe.snapshots[source], self.scanned_recipe.seen
+        if rows != (seen.block_samples[source][block] if key & self._repacked else snapshot.samples_in(block)):
             path = snapshot.reader.path_of_block(snapshot.number_of(block))
             raise DataError(f"{path} no longer gives the samples that its scan found. Restore the file.")
 
@@ -139,8 +141,8 @@ class BlockSet:
                 if self._by_pass and len(blocks) and self._is_by_pass[self.locate(int(blocks[0]))[0]]:
                     wanted.update(map((number << _BLOCK_BITS).__or__, blocks.tolist()))
                 else:
-                    in_any_pass[blocks] = True
-        return [key for key in self.blocks if key not in wanted and not in_any_pass[key & ROW_MASK]]
+                    in_any_pass[blocks & ~self._repacked] = True
+        return [key for key in self.blocks if key not in wanted and not in_any_pass[key & ROW_MASK & ~self._repacked]]
 
     def _further(self, run_order: RunOrder, mark: Mark, drawn: Ints, ahead: int) -> Ints:
         """The draws of each member once it has gone through `ahead` more bytes of blocks."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from riffle import CheckpointError
 from riffle._wire.checkpoint import decode
 from riffle_server.cli.reading import scan
+from riffle_server.run.changes import STEPS_HEADING
 from riffle_server.run.saved import Saved, as_begun, pins_for, read_checkpoint
 from riffle_server.run.scanned_recipe import ScannedRecipe
 from riffle_server.service.access.recipes import recipe_at
@@ -57,9 +58,11 @@ def read_given(text: str) -> Given:
         ) from None
 
 
-def scan_as_it_was(path: str, saved: Saved, split: str | None, resources: Resources) -> ScannedRecipe:
+def scan_as_it_was(
+    path: str, saved: Saved, split: str | None, resources: Resources, but_for_weights: bool = False
+) -> ScannedRecipe:
     """The question is what the run saw, so a change that a resume would accept must not pass here."""
-    recipe = replace(as_begun(recipe_at(path), saved), accept_changes=frozenset())
+    recipe = replace(as_begun(recipe_at(path), saved), accept_changes=frozenset(["weights"] if but_for_weights else []))
     split, evaluation = split or saved.message.split, saved.message.evaluation
     return scan(resources.catalog(), recipe, split, evaluation, pins_for(recipe, split, evaluation, saved))
 
@@ -70,4 +73,5 @@ def accepting_no_change() -> Iterator[None]:
         yield
     except CheckpointError as error:
         advice = "\nNo change is accepted here. Give the recipe, and its data, as it was when the checkpoint was made."
-        raise CheckpointError(f"{error}{advice * ('accept_changes' in str(error))}") from None
+        problem = str(error).partition(STEPS_HEADING)[0]
+        raise CheckpointError(problem + advice * ("accept_changes" in problem)) from None

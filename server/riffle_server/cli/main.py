@@ -10,7 +10,7 @@ import click
 
 from riffle import RiffleError
 
-_COMMANDS = ("serve", "peek", "plan", "index", "explain", "status", "ray", "demo")
+_COMMANDS = ("serve", "peek", "plan", "index", "explain", "seen", "status", "ray", "demo")
 
 
 class _LazyGroup(click.Group):

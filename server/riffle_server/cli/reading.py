@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
 
 import click
 
@@ -15,6 +16,7 @@ from riffle_server.cli.output import print_notes
 from riffle_server.recipe.values import Recipe
 from riffle_server.run.scanned_recipe import ScannedRecipe
 
+T = TypeVar("T")
 split_option = click.option("--split", default="train", show_default=True, help="The split to read.")
 seed_option = click.option(
     "--seed", type=click.IntRange(-(1 << 63), (1 << 63) - 1), metavar="N", help="In place of the recipe's seed."
@@ -25,7 +27,8 @@ def scan(
     catalog: Catalog, recipe: Recipe, split: str, evaluation: bool = False, pins: Mapping[str, Pin] | None = None
 ) -> ScannedRecipe:
     """Shows progress while it lasts, and then the notes."""
-    scanned_recipe = ScannedRecipe(recipe, split, find_with_bar(catalog, recipe, split, evaluation, pins), evaluation)
+    found = find_with_bar(catalog, recipe, split, evaluation, pins)
+    scanned_recipe = with_bar(lambda progress: ScannedRecipe(recipe, split, found, evaluation, progress))
     print_notes(scanned_recipe.notes)
     return scanned_recipe
 
@@ -33,9 +36,13 @@ def scan(
 def find_with_bar(
     catalog: Catalog, recipe: Recipe, split: str, evaluation: bool, pins: Mapping[str, Pin] | None = None
 ) -> Found:
+    return with_bar(lambda progress: catalog.find(recipe, split, pins, evaluation=evaluation, progress=progress))
+
+
+def with_bar(work: Callable[[Progress], T]) -> T:
     progress = Progress()
     with ThreadPoolExecutor(1) as pool, ScanBar() as bar:
-        found = pool.submit(catalog.find, recipe, split, pins, evaluation=evaluation, progress=progress)
+        found = pool.submit(work, progress)
         try:
             while not wait([found], 0.25).done:
                 bar.update(pb.Progress(activity=progress.activity, shards=progress.total, shards_done=progress.done))

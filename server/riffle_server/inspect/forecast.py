@@ -78,9 +78,10 @@ class Forecast:
         """The samples that each source has given before each of the rising `positions`, one line for each."""
         if self.run_order.rules.epoch == "each_once":  # only the order itself tells when each source drops out
             stream, lines = self._start, []
+            sitting_out = self.run_order.drawn(stream.mark)  # what `seen` names counts as drawn
             for position in positions:
                 stream = self._seeker.seek(stream, position)
-                lines.append(self.run_order.by_leaf(self.run_order.drawn(stream.mark)))
+                lines.append(self.run_order.by_leaf(self.run_order.drawn(stream.mark) - sitting_out))
             return np.array(lines, np.float64)
         starts, shares = zip((0, self.scanned_recipe.shares), *self.scanned_recipe.schedule, strict=True)
         lengths = np.diff([*starts, np.inf])

@@ -48,14 +48,14 @@ class History:
 
     def __init__(self, scanned: ScannedRecipe, saved: Saved | None, seed: int | None) -> None:
         self._scanned, self._seeker = scanned, Seeker(scanned)
-        stop = int(scanned.sizes.sum()) if scanned.evaluation else _LAST_POSITION
+        stop = int(scanned.seen.sizes.sum()) if scanned.evaluation else _LAST_POSITION
         if saved is None and scanned.bucket_edges:
             raise RecipeError("with `buckets` the order depends on the ranks and the batch size. Give a checkpoint.")
         if saved is None:
             self._now = self._seeker.start(Geometry(), seed)
             self._legs = [_Leg(self._now, stop, False)]
         else:
-            self._now = self._seeker.resume(_geometry_of(saved), saved, seed)
+            self._now = self._seeker.resume(geometry_of(saved), saved, seed)
             earliest = self._earliest()
             self._legs = [_Leg(earliest, stop, True)]
             # A new global batch cuts the same order into other steps, so earlier positions are still known.
@@ -88,12 +88,12 @@ class History:
         end = self._seeker.seek(start, last - 1)
         return self.at_positions(start.mark.position, end.run_order.steps.advance(end.mark, 1).position)
 
-    def visits(self, source: int, addresses_in: Callable[[int], Iterable[int]]) -> Iterator[Visit]:
-        """Where a source gives the samples of one row, which `addresses_in` names for each pass.
+    def visits(self, source: int, addresses_in: Callable[[int, bool], Iterable[int]]) -> Iterator[Visit]:
+        """Where a source gives the samples of one row, which `addresses_in` names for a pass, short or not.
 
         It looks as far as the end of the checkpoint's epoch or, if that is endless, of the source's pass.
         """
-        own = map(self._scanned.subset_at, addresses_in(0))
+        own = map(self._scanned.subset_at, addresses_in(0, False))
         subset = self._scanned.subsets[next(own, self._scanned.subsets_of(source).start)]
         size = max(subset.samples, 1)
         for leg in self._legs:
@@ -102,7 +102,8 @@ class History:
             last_step, last = self._horizon(leg, member, size)
             first = int(run_order.drawn(at.mark)[member])
             for number in range(first // size, -(-last // size)):
-                draws = (run_order.order.draw_of(member, number, each) for each in addresses_in(number))
+                addresses = addresses_in(number, run_order.is_short(member, number))
+                draws = (run_order.order.draw_of(member, number, each) for each in addresses)
                 for draw in sorted(each for each in draws if each is not None):
                     if first <= draw < last:
                         at = self._step_of(at, member, draw, last_step)
@@ -165,21 +166,23 @@ class History:
         (samples,) = SpanCutter(leg.run_order, mark, ConsumerId(), 0, 1).next().tables
         for offset in np.flatnonzero((samples.sources == member) & (samples.draws == draw)).tolist():
             step = mark.step if leg.has_steps else None
-            yield self._visit(mark.position + offset, step, draw, int(samples.addresses[offset]))
+            number = draw // leg.run_order.members[member].samples
+            yield Visit(mark.position + offset, step, number, int(samples.addresses[offset]))
 
     def _visits_in(self, leg: _Leg, span: Span) -> Iterator[Visit]:
-        tables = [zip(table.draws.tolist(), table.addresses.tolist(), strict=True) for table in span.tables]
+        passes = (table.draws // leg.run_order.sizes[table.sources] for table in span.tables)
+        tables = [
+            zip(each.tolist(), table.addresses.tolist(), strict=True)
+            for each, table in zip(passes, span.tables, strict=True)
+        ]
         steps = span.steps
         for number, (start, end) in enumerate(zip(steps.positions.tolist(), steps.ends.tolist(), strict=True)):
             table = tables[steps.tables[number] if len(steps.tables) else 0]
             for position in range(start, end):
-                yield self._visit(position, span.before.step + number if leg.has_steps else None, *next(table))
-
-    def _visit(self, position: int, step: int | None, draw: int, address: int) -> Visit:
-        return Visit(position, step, draw // int(self._scanned.sizes[self._scanned.subset_at(address)]), address)
+                yield Visit(position, span.before.step + number if leg.has_steps else None, *next(table))
 
 
-def _geometry_of(saved: Saved) -> Geometry:
+def geometry_of(saved: Saved) -> Geometry:
     """One rank that takes each step whole."""
     anchor = saved.message.anchor
     if saved.rules.widths is None:

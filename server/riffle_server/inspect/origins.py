@@ -13,6 +13,7 @@ from riffle_server.catalog.index.snapshot import Documents
 from riffle_server.order.keys import Ints
 from riffle_server.order.window import ROW_BITS, ROW_MASK
 from riffle_server.run.scanned_recipe import ScannedRecipe
+from riffle_server.run.seen import REPACKED
 from riffle_server.stages.pack_layout import Layout, lay_out
 
 _KEPT_BLOCKS = 512
@@ -53,7 +54,8 @@ class Origins:
             skip, counted = int(documents.skips[index]), self._scanned.snapshots[source].token_column
             yield Origin(row_of(index), (skip, skip + int(documents.lengths[index])) if counted else None)
             return
-        layout, edges, stored = self._layout(source, block, pass_number)
+        is_repacked = bool(address >> ROW_BITS & self._scanned.seen.repacked)
+        layout, edges, stored = self._layout(source, block, pass_number, is_repacked)
         offset = 0
         for segment in range(edges[index], edges[index + 1]):
             document, start, length = (int(each[segment]) for each in (layout.documents, layout.starts, layout.lengths))
@@ -81,27 +83,30 @@ class Origins:
                 break
         return found
 
-    def addresses(self, source: int, documents: list[tuple[int, int]], pass_number: int) -> set[int]:
+    def addresses(self, source: int, documents: list[tuple[int, int]], pass_number: int, is_short: bool) -> set[int]:
         """The samples of one pass that hold anything of `documents`, which come from `blocks_of`."""
-        addresses = set()
+        addresses, first = set(), int(self._scanned.first_blocks[source]) + REPACKED * (is_short and bool(self._pack))
         for block, index in documents:
             samples = [index]
             if self._pack:
-                layout, edges, _ = self._layout(source, block, pass_number)
+                layout, edges, _ = self._layout(source, block, pass_number, is_short)
                 samples = (edges.searchsorted(np.flatnonzero(layout.documents == index), "right") - 1).tolist()
-            addresses |= {int(self._scanned.first_blocks[source] + block) << ROW_BITS | each for each in samples}
+            addresses |= {(first + block) << ROW_BITS | each for each in samples}
         return addresses
 
     def _read_documents(self, source: int, block: int) -> Documents:
         snapshot = self._scanned.snapshots[source]
         return snapshot.reader.documents(snapshot.number_of(block))
 
-    def _lay_out(self, source: int, block: int, pass_number: int) -> tuple[Layout, Ints, Ints]:
+    def _lay_out(self, source: int, block: int, pass_number: int, repacked: bool) -> tuple[Layout, Ints, Ints]:
         """Also where each sequence's segments begin, and how many of each document's own tokens are packed."""
         snapshot = self._scanned.snapshots[source]
         pack, members = snapshot.reader.pack, snapshot.reader.member_rows(snapshot.number_of(block))
         assert pack
         documents = self._documents(source, block)
         lengths = documents.packed_lengths(pack)
-        layout = lay_out(pack, lengths, self._scanned.packing_key(self._seed, source, block, pass_number), members)
+        absent = self._scanned.seen.rows[source].contains(documents.ids) if repacked else None
+        layout = lay_out(
+            pack, lengths, self._scanned.packing_key(self._seed, source, block, pass_number), members, absent
+        )
         return layout, np.append(0, np.cumsum(layout.counts)), lengths - documents.ends_with_eos

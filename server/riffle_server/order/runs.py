@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from riffle_server.order.keys import Ints
+from riffle_server.order.ranges import spread
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +58,14 @@ class Runs:
     def rank_of(self, member: int) -> int | None:
         values = np.array([member], np.int64)
         return int(self._rank(values)[0]) if self.contains(values)[0] else None
+
+    def within(self, starts: Ints, stops: Ints) -> Runs:
+        """The members that lie in any of these ranges."""
+        firsts = self.stops.searchsorted(starts, "right")
+        counts = np.maximum(self.starts.searchsorted(stops, "left") - firsts, 0)
+        runs = spread(firsts, counts)
+        lows = np.maximum(self.starts[runs], np.repeat(starts, counts))
+        return Runs.of(lows, np.minimum(self.stops[runs], np.repeat(stops, counts)) - lows)
 
     def without(self, other: Runs) -> Runs:
         edges = np.unique(np.concatenate([self.starts, self.stops, other.starts, other.stops]))

@@ -16,16 +16,19 @@ from riffle_server.order.window import ROW_BITS, ROW_MASK, SourceOrder
 class ShortPass:
     """It answers as a SourceOrder does."""
 
-    def __init__(self, whole: SourceOrder, number: int, samples: Runs, order_of: Callable[[Ints], SourceOrder]) -> None:
+    def __init__(
+        self, whole: SourceOrder, number: int, samples: Runs, order_of: Callable[[Ints, Ints], SourceOrder]
+    ) -> None:
         """Pass `number` gives the addresses in `samples`, which is not empty.
 
-        They are shuffled as a source of just these would be. `order_of` makes its order from the sizes of its blocks.
+        They are shuffled as a source of just these would be. `order_of` makes its order from the numbers and sizes of
+        its blocks, with addresses that count those blocks from 0.
         """
         self.size, self._whole, self._number, self._samples = whole.size, whole, number, samples
         self._blocks = np.unique(samples.starts >> ROW_BITS)
         self._sizes = samples.count(self._blocks << ROW_BITS, (self._blocks + 1) << ROW_BITS)
         self._before = np.cumsum(self._sizes) - self._sizes
-        self._short = order_of(self._sizes)
+        self._short = order_of(self._blocks, self._sizes)
         self._end = (number + 1) * whole.size
         self._start = self._end - len(samples)
         self._shift = number * len(samples) - self._start  # from a draw here to that of the short order
@@ -57,9 +60,7 @@ class ShortPass:
             return self._whole.given(draw)
         short = self._short.given(draw + self._shift)
         # No run spans two blocks. What lies between its ends here is either given or not in this pass.
-        firsts, lasts = self._in_whole(short.starts), self._in_whole(short.stops - 1)
-        spanned = Runs.of(firsts, lasts + 1 - firsts)
-        return spanned.without(spanned.without(self._samples))
+        return self._samples.within(self._in_whole(short.starts), self._in_whole(short.stops - 1) + 1)
 
     def _in_whole(self, addresses: Ints) -> Ints:
         return self._samples.at(self._before[addresses >> ROW_BITS] + (addresses & ROW_MASK))

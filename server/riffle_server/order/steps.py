@@ -73,6 +73,8 @@ class Steps:
         """`mark`, moved into the next epoch if its own has no step left."""
         if self.left(mark):
             return mark
+        if mark.epoch_end and mark.epoch_position == mark.position:  # cut to less than a step before it began
+            return self.settled(replace(mark, epoch_end=0))
         following = replace(mark, epoch=mark.epoch + 1, epoch_step=mark.step, epoch_position=mark.position, epoch_end=0)
         if mark.epoch_position < mark.position and self.left(following):
             return following

@@ -60,6 +60,9 @@ class SourceOrder(ABC):
     def draw_of(self, number: int, address: int) -> int:
         """The draw at which a sample comes in pass `number`."""
 
+    def all_samples(self) -> Runs:
+        return Runs.of(self._firsts, self._sizes)
+
     def given(self, draw: int) -> Runs:
         """The samples that have come before `draw` in its pass. Only those of open blocks are worked out one by one."""
         number, offset = divmod(draw, self.size)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,15 +17,20 @@ from riffle_server.catalog.leaves import Subset
 from riffle_server.catalog.weights import Shares, Stated
 from riffle_server.order.bucket_edges import samples_within
 from riffle_server.order.constants import UNCOUNTED
+from riffle_server.order.keys import Ints
 from riffle_server.order.lazy import Entry, LazyOrder, Round
+from riffle_server.order.runs import Runs
 from riffle_server.order.samples import Order
+from riffle_server.order.short_pass import ShortPass
 from riffle_server.order.steps import Mark, OutOfReach, Steps
 from riffle_server.order.timeline import LAST_SLOT, Epoch, Phase, Rules, Timeline, Weighting
 from riffle_server.order.window import ROW_BITS, UNSHUFFLED, SharedBlocks, SourceOrder, source_order
 from riffle_server.recipe.values import Recipe, Source
 from riffle_server.run.lazy_sources import LazySource, LazySources, round_message
 from riffle_server.run.scanned_recipe import ScannedRecipe
-from riffle_server.run.versions import order_version
+from riffle_server.run.seen import REPACKED
+from riffle_server.run.short_passes import short_epoch_end, starting_short
+from riffle_server.run.versions import NEWEST_ORDER_VERSION, order_version
 from riffle_server.stages.buckets import BucketsStage
 from riffle_server.stages.registry import STAGES
 
@@ -56,6 +61,8 @@ class Member:
     corrected: bool = field(default=True, compare=False)
     part_of: str = field(default="", compare=False)  # the key of its source, unless that is its own
     subset: Subset | None = field(default=None, compare=False)  # None once removed
+    seen_digest: bytes = b""  # of its source's rows in `seen`, if any of its own are among them
+    seen_pass: int = 0  # the short pass, which they sit out
 
     @classmethod
     def all_of(cls, scanned: ScannedRecipe) -> Iterator[Member]:
@@ -73,6 +80,7 @@ class Member:
                     not source.as_released,
                     "" if subset.key == source.key else source.key,
                     subset,
+                    seen_digest=scanned.seen.digests.get(subset.number, b""),
                 )
 
 
@@ -195,8 +203,44 @@ class RunOrder:
     @cached_property
     def order(self) -> Order:
         scanned = self.scanned_recipe
-        orders = [self._source_order(member) if member.subset and member.samples else None for member in self.members]
+        orders = [
+            self._with_short_pass(member) if member.subset and member.samples else None for member in self.members
+        ]
         return Order(self.timeline, orders, int(scanned.sizes.sum() // scanned.first_blocks[-1]))
+
+    def _with_short_pass(self, member: Member) -> SourceOrder | ShortPass:
+        whole, subset = self._source_order(member), member.subset
+        assert subset
+
+        def order_of(blocks: Ints, sizes: Ints) -> SourceOrder:
+            if subset.member is None:
+                return source_order(self.rules.seed, member.key, sizes, member.window)
+            own = (blocks & ~REPACKED) - self.scanned_recipe.first_blocks[subset.source]
+            firsts = np.arange(len(own), dtype=np.int64) << ROW_BITS
+            return self._shared_blocks[subset.source].member_order(member.key, own, sizes, firsts, member.window)
+
+        samples = self.scanned_recipe.seen.samples.get(subset.number)
+        return ShortPass(whole, member.seen_pass, samples, order_of) if samples else whole
+
+    def is_short(self, member: int, pass_number: int | None) -> bool:
+        return bool(self.members[member].seen_digest) and pass_number == self.members[member].seen_pass
+
+    def short_passes(self, among: Iterable[int]) -> dict[int, tuple[int, int]]:
+        """The number and size of each member's short pass, if it has one."""
+        members, sizes = ((at, self.members[at]) for at in among), self.scanned_recipe.seen.sizes
+        return {
+            at: (each.seen_pass, int(sizes[each.subset.number]))
+            for at, each in members
+            if each.seen_digest and each.subset
+        }
+
+    def samples_in(self, member: int, pass_number: int | None) -> Runs:
+        """The addresses of all that a member gives in a pass. None stands for any usual pass."""
+        subset = self.members[member].subset
+        assert subset
+        if self.is_short(member, pass_number):
+            return self.scanned_recipe.seen.samples[subset.number]
+        return self._source_order(self.members[member]).all_samples()
 
     def _source_order(self, member: Member) -> SourceOrder:
         scanned, subset = self.scanned_recipe, member.subset
@@ -218,6 +262,9 @@ class RunOrder:
     @cached_property
     def origin(self) -> Mark:
         phase = self.timeline.origin(for_members(self.members, self.scanned_recipe.shares.weighting))
+        if passes := self.short_passes(range(len(self.members))):
+            phase = starting_short(self.timeline, phase, passes, passes)
+            return self.steps.settled(Mark(phase, epoch_end=short_epoch_end(self.timeline, phase, passes)))
         firsts = (Round(Entry(0), 0, 0) if each in self.lazy.sources else None for each in range(len(self.members)))
         return self.steps.settled(Mark(phase, rounds=tuple(firsts) if self.lazy else ()))
 
@@ -274,7 +321,7 @@ class RunOrder:
     def checkpoint(self, mark: Mark, anchor: pb.Anchor) -> pb.Checkpoint:
         shares = shares_at(self.scanned_recipe, mark.position)[-1][1]
         return pb.Checkpoint(
-            order_version=self._order_version,
+            order_version=NEWEST_ORDER_VERSION if mark.epoch_end or anchor.epoch_end else self._order_version,
             seed=self.rules.seed,
             recipe_seed=self.scanned_recipe.recipe.seed,
             split=self.scanned_recipe.split,
@@ -317,6 +364,8 @@ class RunOrder:
                 stated_rule=stated.rule,
                 corrected=member.corrected,
                 part_of=member.part_of,
+                seen_digest=member.seen_digest,
+                seen_pass=member.seen_pass,
                 bucket=self.rules.buckets[number] + 1 if self.rules.buckets else 0,
                 round=round_message(rounds[number]) if rounds else None,
             )
@@ -333,4 +382,6 @@ def within_reach() -> Iterator[None]:
 
 
 def _counters(mark: Mark) -> dict[str, Any]:
-    return {name: getattr(mark, name) for name in ("step", "position", "epoch", "epoch_step", "epoch_position")}
+    return {
+        name: getattr(mark, name) for name in ("step", "position", "epoch", "epoch_step", "epoch_position", "epoch_end")
+    }

@@ -41,6 +41,11 @@ class Saved:
     def stretch(self) -> Stretch:
         return Stretch(self.rules, self.mark.phase)
 
+    @cached_property
+    def drawn(self) -> list[int]:
+        """The samples that each member has given."""
+        return list(map(int, self.stretch.drawn_at(self.slot)))
+
     def check_stream(self, recipe: Recipe, split: str, evaluation: bool) -> None:
         """Raises if it is another stream's checkpoint. Every other difference would then only mislead."""
         message = self.message
@@ -110,7 +115,8 @@ def contradiction() -> CheckpointError:
 
 
 def mark_at(counters: pb.Checkpoint | pb.Anchor, phase: Phase) -> Mark:
-    return Mark(phase, counters.step, counters.position, counters.epoch, counters.epoch_step, counters.epoch_position)
+    epoch = counters.epoch, counters.epoch_step, counters.epoch_position, counters.epoch_end
+    return Mark(phase, counters.step, counters.position, *epoch)
 
 
 def _is_sound(message: pb.Checkpoint) -> bool:
@@ -120,7 +126,7 @@ def _is_sound(message: pb.Checkpoint) -> bool:
         return False
     widest = max(each.width for each in sources)
     counts = [(message.step + 1) * widest, message.step, message.position, message.epoch, anchor.global_batch]
-    counts += [phase.lap, *(max(each.samples, each.drawn, each.round.pass_number) for each in sources)]
+    counts += [phase.lap, *(max(each.samples, each.drawn, each.round.pass_number, each.seen_pass) for each in sources)]
     is_number = rule.isascii() and rule.isdigit() and len(rule) < 20 and 0 < int(rule) <= _MOST_COUNT
     return (
         max(counts) <= _MOST_COUNT
@@ -131,6 +137,7 @@ def _is_sound(message: pb.Checkpoint) -> bool:
         and all(each.lap_drawn <= each.drawn and bool(each.width) == bool(widest) for each in sources)
         and (phase.start <= message.step if widest else phase.start == phase.position)
         and phase.lap_position <= phase.position <= message.position
+        and all(each.seen_pass * each.samples <= each.drawn for each in sources)
         and anchor.epoch <= message.epoch
         and _has_sound_buckets(message)
         and all(_counters_are_sound(counters, message) for counters in (message, anchor))
@@ -141,6 +148,7 @@ def _counters_are_sound(counters: pb.Checkpoint | pb.Anchor, now: pb.Checkpoint)
     return (
         counters.epoch_step <= counters.step <= now.step
         and counters.epoch_position <= counters.position <= now.position
+        and (not counters.epoch_end or counters.position <= counters.epoch_end <= _MOST_COUNT)
         and (counters.step == counters.epoch_step) == (counters.position == counters.epoch_position)
     )
 

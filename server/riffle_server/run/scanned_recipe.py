@@ -25,6 +25,7 @@ from riffle_server.catalog.index.snapshot import Snapshot
 from riffle_server.catalog.lazy.row_bytes import check_named_bytes
 from riffle_server.catalog.lazy.snapshot import LazySnapshot
 from riffle_server.catalog.leaves import leaves_of
+from riffle_server.catalog.runners.tasks import Progress
 from riffle_server.catalog.weights import Shares, Stated, Weigher
 from riffle_server.formats.schema import WRITTEN_AS_TEXT, TypeConflict, conform, join_schemas
 from riffle_server.order import constants
@@ -37,6 +38,7 @@ from riffle_server.recipe.values import Group, Recipe, Source
 from riffle_server.run.paces import windows_at_once
 from riffle_server.run.sample_sizes import MEASURED_ROWS, SampleSize, measure
 from riffle_server.stages.clips import ClipsStage
+from riffle_server.run.seen import Seen
 from riffle_server.stages.columns import ColumnsStage
 from riffle_server.stages.editing.matching import written_name
 from riffle_server.stages.editing.row_set import RowSet
@@ -54,7 +56,9 @@ class ScannedRecipe:
     Without `partition` and `buckets`, each source is one leaf and one subset. Threads may share it.
     """
 
-    def __init__(self, recipe: Recipe, split: str, found: Found, evaluation: bool = False) -> None:
+    def __init__(
+        self, recipe: Recipe, split: str, found: Found, evaluation: bool = False, progress: Progress | None = None
+    ) -> None:
         self.recipe, self.split, self.evaluation = recipe, split, evaluation
         self.sources, self.snapshots = found.sources, found.snapshots
         self.bucket_edges = bucket_edges(recipe, found.snapshots)  # the upper one of each
@@ -73,6 +77,7 @@ class ScannedRecipe:
                 f"{recipe.name}: its lazy sources may have more blocks than Riffle can number. Raise "
                 "`shuffle: {window: ...}` to 32MiB or more, or read fewer files."
             )
+        self.seen = Seen(found, self.snapshots, self.subsets, evaluation, progress or Progress())
         self.shares = self._each_in_turn() if evaluation else self.weigher.shares()
         self.schedule = [] if evaluation else self.weigher.schedule()
         self.sample_stages = list(_sample_stages(found, evaluation))
@@ -81,9 +86,9 @@ class ScannedRecipe:
         self.withheld = [self._withheld(source) for source in range(len(self.sources))]
         self._shards = {each.key: each for each in found.shards}
         loaded = (each.value for by_source in found.loaded.values() for each in by_source.values())
-        self._row_sets = {each.file: each.storage for each in loaded if isinstance(each, RowSet)}
+        self.row_sets = list(dict.fromkeys(each for each in loaded if isinstance(each, RowSet)))
         self.notes = [*found.notes, *(note for stage in self.sample_stages for note in stage.notes)]
-        self.notes += self.weigher.notes
+        self.notes += [*self.weigher.notes, *self.seen.notes]
         if empty := [source.name for source in self.sources if source.name in self.shares.left_out]:
             self.notes.append(f"Left out, because `where` or `splits` leaves no rows: {', '.join(empty)}.")
         self._small_source_rows = lru_cache(16)(lambda source: list(self._rows(source, 0, False)))
@@ -107,12 +112,8 @@ class ScannedRecipe:
     def edits_digest(self) -> bytes:
         """Of what shapes batches besides the recipe and the snapshots, such as the rows of a ban. It may be empty."""
         digests = [stage.digest for stage in self.sample_stages if stage.digest is not None]
+        digests += [(number, digest.hex()) for number, digest in self.seen.digests.items()]
         return bytes.fromhex(records.digest_of(digests))[:8] if digests else b""
-
-    def changed_row_set(self) -> str | None:
-        """The path of one that has been written to since it was read."""
-        now = ((file, storage.stat(file.path)) for file, storage in self._row_sets.items())
-        return next((file.path for file, found in now if found is None or found.version != file.version), None)
 
     @cached_property
     def first_row_ids(self) -> FirstRowIds:
@@ -242,6 +243,7 @@ class ScannedRecipe:
 
     def locate(self, block: int) -> tuple[int, int]:
         """A block's source, and its number there."""
+        block &= ~self.seen.repacked
         source = int(self.first_blocks.searchsorted(block, side="right")) - 1
         return source, block - int(self.first_blocks[source])
 
@@ -257,8 +259,10 @@ class ScannedRecipe:
         """For each source, the columns of a batch that holds its samples."""
         return self._own_columns if single_source else self._all_columns
 
-    def read(self, source: int, block: int, columns: pa.Schema, packing_key: int | None) -> Iterator[pa.RecordBatch]:
-        """A block's samples, with those of `columns` that its source has."""
+    def read(
+        self, source: int, block: int, columns: pa.Schema, packing_key: int | None, repacked: bool = False
+    ) -> Iterator[pa.RecordBatch]:
+        """A block's samples, with those of `columns` that its source has. `repacked` leaves out what `seen` names."""
         snapshot, pack, withheld = self.snapshots[source], self.snapshots[source].reader.pack, self.withheld[source]
         number = snapshot.number_of(block)
         if withheld and source in self.lazy:
@@ -277,10 +281,9 @@ class ScannedRecipe:
         rows = self._small_source_rows(source) if small else self._rows(source, block, False)
         ids, batches = zip(*rows, strict=True)
         holes = withheld.contains(np.concatenate(ids)) if withheld else None
-        packer = Packer(pack, snapshot.reader.eos, columns)
-        return packer.pack(
-            batches, snapshot.reader.unfinished(number), packing_key, holes, snapshot.reader.member_rows(number)
-        )
+        absent = self.seen.rows[source].contains(np.concatenate(ids)) if repacked else None
+        unfinished, members = snapshot.reader.unfinished(number), snapshot.reader.member_rows(number)
+        return Packer(pack, snapshot.reader.eos, columns).pack(batches, unfinished, packing_key, holes, members, absent)
 
     def _rows(self, source: int, block: int, mapped: bool) -> Iterator[tuple[Ints, pa.RecordBatch]]:
         snapshot = self.snapshots[source]
@@ -337,7 +340,7 @@ class ScannedRecipe:
             raise RecipeError(f'{self.recipe.name}: `where` and `splits` leave no rows in split "{self.split}".')
         empty = tuple(leaf.name for leaf in self.leaves if not leaf.samples)
         asked = tuple(normalised([Fraction(size) for size in sizes]))
-        return Shares(asked, Weighting(tuple(self.sizes.tolist())), (Stated(0.0, b""),) * len(sizes), empty)
+        return Shares(asked, Weighting(tuple(self.seen.sizes.tolist())), (Stated(0.0, b""),) * len(sizes), empty)
 
 
 def _sample_stages(found: Found, evaluation: bool) -> Iterator[SampleStage[Any]]:

@@ -28,6 +28,7 @@ from riffle_server.run.run_order import (
 )
 from riffle_server.run.saved import Saved, contradiction, lap_fits, mark_at, read_checkpoint
 from riffle_server.run.scanned_recipe import ScannedRecipe
+from riffle_server.run.short_passes import short_epoch_end, starting_short
 
 
 class Seeker:
@@ -102,7 +103,9 @@ class Seeker:
         if epoch and (run_order.rules.epoch == "endless" or self.scanned_recipe.evaluation):
             raise RecipeError(f"this stream has only one epoch, so there is no epoch {epoch:,}.")
         if not run_order.rules.has_laps:
-            return self.seek(stream, epoch * run_order.epoch_steps(mark))
+            first = run_order.epoch_steps(mark)  # `seen` may have cut it short
+            later = run_order.epoch_steps(run_order.steps.advance(mark, first)) if epoch > 1 else first
+            return self.seek(stream, first + (epoch - 1) * later)
         if epoch > run_order.steps.reach:
             raise RecipeError(f"epoch {epoch:,} is out of reach: at most {run_order.steps.reach:,} can be worked out.")
         with within_reach():
@@ -132,9 +135,11 @@ class Seeker:
         same_phase = changes.weighting == mark.phase.weighting and (rules == saved.rules or only_marked)
         new_order = changes.new_sources or changes.new_weights or not same_phase
         if new_order:
-            mark = replace(mark, phase=run_order.timeline.settled(_next_phase(saved, changes, rules)))
+            mark = _with_short_passes(run_order, saved, changes, _next_phase(saved, changes, rules))
         elif run_order.timeline.stretch(mark.phase).end <= saved.slot:
             raise contradiction()
+        if rules.has_laps or (rules.epoch != saved.rules.epoch and not changes.new_sources):
+            mark = replace(mark, epoch_end=0)
         mark = replace(mark, rounds=_rounds(saved, changes, run_order, mark))
         if not run_order.lazy.can_reach(mark):
             raise contradiction()
@@ -144,8 +149,8 @@ class Seeker:
             if self.scanned_recipe.evaluation:  # it starts again in every loop, whatever has changed
                 mark = run_order.origin if mark.epoch else mark
                 anchor = run_order.anchor_at(run_order.origin, False)
-            elif new_order or rules != saved.rules or not same_steps:
-                anchor = run_order.anchor_at(mark, anchor.order_changed or new_order)
+            elif new_order or changes.drops_seen or rules != saved.rules or not same_steps:
+                anchor = run_order.anchor_at(mark, anchor.order_changed or new_order or changes.drops_seen)
         return StreamState(run_order, mark, anchor, (*changes.warnings, *_batch_warnings(saved, run_order)))
 
 
@@ -168,6 +173,19 @@ def _next_phase(saved: Saved, changes: Changes, rules: Rules) -> Phase:
         lap_position=phase.lap_position if same_lap else mark.epoch_position,
         lap_drawn=tuple(lap_drawn),
     )
+
+
+def _with_short_passes(run_order: RunOrder, saved: Saved, changes: Changes, phase: Phase) -> Mark:
+    """The checkpoint's mark in its new phase. Members that start afresh there have the rows in `seen` sit out."""
+    timeline, mark, known = run_order.timeline, saved.mark, len(saved.drawn)
+    passes = run_order.short_passes([*changes.new_data, *range(known, len(changes.members))])
+    if passes:
+        has_begun = mark.position > mark.epoch_position
+        in_lap = [at for at in passes if (saved.drawn[at] > mark.phase.lap_drawn[at] if at < known else has_begun)]
+        phase = starting_short(timeline, phase, passes, in_lap)
+    if passes or (changes.new_sources and mark.epoch_end):
+        mark = replace(mark, epoch_end=short_epoch_end(timeline, phase, passes))
+    return replace(mark, phase=timeline.settled(phase))
 
 
 def _rounds(saved: Saved, changes: Changes, run_order: RunOrder, mark: Mark) -> tuple[Round | None, ...]:

@@ -14,6 +14,7 @@ from riffle_server.order.keys import Ints
 from riffle_server.order.permutation import permutation
 from riffle_server.order.ranges import spread
 from riffle_server.recipe.values import Pack
+from riffle_server.stages.rows import Mask
 
 
 class Layout(NamedTuple):
@@ -43,19 +44,26 @@ def sequences_in(pack: Pack, tokens: Ints) -> Ints:
     return np.maximum(-(-(tokens - pack.shift) // pack.length), tokens > 0)
 
 
-def lay_out(pack: Pack, lengths: Ints, key: int | None, members: Ints | None = None) -> Layout:
+def lay_out(
+    pack: Pack, lengths: Ints, key: int | None, members: Ints | None = None, absent: Mask | None = None
+) -> Layout:
     """`lengths` come from `packed_lengths`. Without a key the documents stay in order.
 
     `members` counts the documents of each member of a partition, which follow each other and share no sequence.
+    Those that are `absent` are left out, and the others never take more sequences than all would.
     """
+    absent = np.zeros(len(lengths), bool) if absent is None else absent
     if members is not None:
-        runs = zip((np.cumsum(members) - members).tolist(), members.tolist(), strict=True)
-        layouts = [(first, lay_out(pack, lengths[first : first + count], key)) for first, count in runs]
+        runs = map(slice, (np.cumsum(members) - members).tolist(), np.cumsum(members).tolist())
+        layouts = [(run.start, lay_out(pack, lengths[run], key, absent=absent[run])) for run in runs]
         joined = zip(*(each._replace(documents=first + each.documents) for first, each in layouts), strict=True)
         return Layout(*map(np.concatenate, joined))
     order = np.arange(len(lengths), dtype=np.int64) if key is None else permutation(key, len(lengths))
-    order = order[lengths[order] > 0]
-    layout = (_concat if pack.method == "concat" else _best_fit)(pack, lengths[order])
+    order = order[((lengths > 0) & ~absent)[order]]
+    if pack.method == "concat":
+        layout = _concat(pack, lengths[order])
+    else:
+        layout = _best_fit(pack, lengths[order], lengths[absent])
     return layout._replace(documents=order[layout.documents])
 
 
@@ -71,13 +79,25 @@ def _concat(pack: Pack, lengths: Ints) -> Layout:
     return Layout(documents, starts - begins, np.minimum(np.repeat(stops, counts), ends[documents]) - starts, counts)
 
 
-def _best_fit(pack: Pack, lengths: Ints) -> Layout:
+def _spans(pack: Pack, lengths: Ints) -> tuple[Ints, Ints, Ints]:
+    """Cuts documents to fit: the document, start and length of each span."""
     cuts = sequences_in(pack, lengths)
     documents = np.repeat(np.arange(len(lengths), dtype=np.int64), cuts)
     starts = spread(np.zeros_like(cuts), cuts) * pack.length
-    spans = np.minimum(lengths[documents] - starts, width(pack))
-    longest_first = np.argsort(-spans, kind="stable")
-    sequences = _fill_sequences(spans[longest_first], width(pack), pack.max_documents or width(pack))
+    return documents, starts, np.minimum(lengths[documents] - starts, width(pack))
+
+
+def _best_fit(pack: Pack, lengths: Ints, absent_lengths: Ints) -> Layout:
+    documents, starts, spans = _spans(pack, lengths)
+    longest_first, most = np.argsort(-spans, kind="stable"), pack.max_documents or width(pack)
+    sequences = _fill_sequences(spans[longest_first], width(pack), most)
+    if len(absent_lengths) and len(spans):
+        # Best fit can take more sequences for fewer documents. These then go where they would among all.
+        all_spans = np.append(spans, _spans(pack, absent_lengths)[2])
+        all_longest_first = np.argsort(-all_spans, kind="stable")
+        among_all = _fill_sequences(all_spans[all_longest_first], width(pack), most)
+        if among_all.max() < sequences.max():
+            sequences = np.unique(among_all[all_longest_first < len(spans)], return_inverse=True)[1]
     order = longest_first[np.argsort(sequences, kind="stable")]
     return Layout(documents[order], starts[order], spans[order], np.bincount(sequences))
 

@@ -99,10 +99,11 @@ class Packer:
         key: int | None,
         withheld: Mask | None = None,
         members: Ints | None = None,
+        absent: Mask | None = None,
     ) -> Iterator[pa.RecordBatch]:
         """The first column of each batch holds the tokens. The documents numbered in `unfinished` get no `eos`.
 
-        Those that are `withheld` keep their places, which are filled with padding. `members` is for `lay_out`.
+        Those that are `withheld` keep their places, which are filled with padding. The rest is for `lay_out`.
         """
         columns = {name: _Column(dtype) for name, dtype in self._dtypes.items()}
         all_lengths = []
@@ -117,7 +118,7 @@ class Packer:
         ends_with_eos = np.full(len(stored), self._eos is not None, np.int64)
         ends_with_eos[unfinished] = 0
         lengths = packed_lengths(self._pack, stored, ends_with_eos)
-        layout = lay_out(self._pack, lengths, key, members)
+        layout = lay_out(self._pack, lengths, key, members, absent)
         edges = np.append(0, np.cumsum(layout.counts))
         for first in range(0, len(layout.counts), self._at_once):
             counts = layout.counts[first : first + self._at_once]

@@ -20,6 +20,7 @@ _NAMES = (
     "buckets:BucketsStage",
     "columns:ColumnsStage",
     "pack:PackStage",
+    "editing.seen:SeenStage",
     "editing.ban:BanStage",
     "media.load:LoadStage",
     "media.decode:DecodeStage",

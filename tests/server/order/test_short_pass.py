@@ -1,5 +1,3 @@
-from functools import partial
-
 import numpy as np
 import pytest
 
@@ -16,7 +14,8 @@ def orders(window):
     whole = source_order(5, "a", rng.integers(1, 9, 50), window, first_block=7)
     samples = np.sort(whole.addresses(0, whole.size))
     kept = samples[(rng.random(len(samples)) < 0.6) & ((samples >> ROW_BITS) % 5 > 0)]
-    return whole, ShortPass(whole, 2, Runs.of(kept), partial(source_order, 5, "a", window=window)), kept.tolist()
+    short = ShortPass(whole, 2, Runs.of(kept), lambda _, sizes: source_order(5, "a", sizes, window))
+    return whole, short, kept.tolist()
 
 
 @pytest.mark.parametrize("window", WINDOWS)

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
@@ -21,13 +22,15 @@ from riffle_server.catalog.index.snapshot import Snapshot
 from riffle_server.catalog.runners.tasks import Progress
 from riffle_server.recipe.node import normal_name
 from riffle_server.recipe.values import Recipe
-from riffle_server.run.changes import naming_every_change
+from riffle_server.run.changes import naming_every_change, showing_steps
 from riffle_server.run.run_order import Geometry, StreamState
 from riffle_server.run.saved import Saved, as_begun, pins_for
 from riffle_server.run.scanned_recipe import ScannedRecipe
 from riffle_server.run.seeker import Seeker
+from riffle_server.service.access.recipes import recipe_name
 from riffle_server.service.jobs.jobs import Job, Jobs, is_alone
 from riffle_server.service.jobs.scans import Scan
+from riffle_server.storage.secrets import redact_path
 
 T = TypeVar("T")
 _IDLE_SECONDS = 600  # for which a scanned recipe outlives its last consumer, so that it can come back without a listing
@@ -83,7 +86,9 @@ class Opener:
             {normal_name(name): size for name, size in request.batch_sizes.items()},
         )
         seed = request.seed if request.HasField("seed") else None
-        stream = seeker.resume(geometry, saved, seed, bool(request.identity)) if saved else seeker.start(geometry, seed)
+        with _showing_steps(request, saved):
+            strict = bool(request.identity)
+            stream = seeker.resume(geometry, saved, seed, strict) if saved else seeker.start(geometry, seed)
         match request.WhichOneof("move"):
             case "seek_step":
                 stream = seeker.seek(stream, request.seek_step)
@@ -116,14 +121,14 @@ class Opener:
     def _find(self, scope: str, recipe: Recipe, request: pb.Open, saved: Saved | None, progress: Progress) -> Seeker:
         strict = bool(request.identity)
         recipe = as_begun(recipe, saved) if saved else recipe
-        with naming_every_change(recipe, saved):
+        with _showing_steps(request, saved), naming_every_change(recipe, saved):
             pins = pins_for(recipe, request.split, request.evaluation, saved, strict=strict) if saved else None
             found = self._catalog.find(recipe, request.split, pins, evaluation=request.evaluation, progress=progress)
-        scanned = ScannedRecipe(recipe, request.split, found, request.evaluation)
+        scanned = ScannedRecipe(recipe, request.split, found, request.evaluation, progress)
         if strict and scanned.identity != request.identity:
             raise CheckpointError(
                 f"the server's recipe {recipe.name!r} is not the one that this stream opened. Give every server the "
-                "same recipe, or open a new stream from the last checkpoint."
+                "same recipe, `ban` and `seen`, or open a new stream from the last checkpoint."
             )
         with self._lock:
             seeker = self._known.get((scope, scanned.identity))
@@ -136,7 +141,15 @@ class Opener:
 
 def _is_same(known: ScannedRecipe, found: ScannedRecipe) -> bool:
     same_files = all(a is b for a, b in zip(known.snapshots, found.snapshots, strict=True))
-    return same_files and known.recipe == found.recipe
+    same_rows = all(a.table == b.table for a, b in zip(known.row_sets, found.row_sets, strict=True))
+    return same_files and same_rows and known.recipe == found.recipe
+
+
+def _showing_steps(request: pb.Open, saved: Saved | None) -> AbstractContextManager[None]:
+    """A stream that reconnects cannot edit its run, and a dict has no file to name."""
+    reference = request.recipe
+    path = "RECIPE_FILE" if reference.json else reference.path or f"{recipe_name(reference.name)}.yaml"
+    return showing_steps(None if request.identity else saved, redact_path(path))
 
 
 def _weight(name: str, text: str) -> Fraction:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from riffle import RecipeError
-from riffle_server.order.runs import NOTHING, Runs
+from riffle_server.order.runs import Runs
 from riffle_server.stages.editing.matching import match
 from riffle_server.stages.editing.options import NamesRows, RowSetFile
 from riffle_server.stages.editing.row_set import RowSet
@@ -23,7 +23,7 @@ class BanStage(NamesRows, SampleStage[RowSetFile]):
         matched = match(row_set, context.shards, options.folders)
         for entry, problem, fix in matched.misses:
             raise RecipeError(f"{row_set.place(entry)}: {problem}. {fix}")
-        self._rows = [matched.rows.get(source.key, NOTHING) for source in context.sources]
+        self._rows = [matched.rows(source.key) for source in context.sources]
         self.makes_fillers = any(self._rows)
         self.digest = [rows.digest() for rows in self._rows]
         self.notes += row_set.notes

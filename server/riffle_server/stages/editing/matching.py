@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 
 from riffle import RecipeError
 from riffle_server.order.keys import Ints
-from riffle_server.order.runs import Runs
+from riffle_server.order.runs import NOTHING, Runs
 from riffle_server.recipe.node import normal_name, suggestion
 from riffle_server.recipe.paths import absolute
 from riffle_server.stages.editing.row_set import RowSet
-from riffle_server.stages.rows import SourceShards, row_ids
+from riffle_server.stages.rows import Mask, SourceShards, row_ids
 from riffle_server.storage.secrets import redact, redact_path
 
 
@@ -29,9 +29,18 @@ class Miss(NamedTuple):
 
 
 class Matched(NamedTuple):
-    rows: dict[str, Runs]  # row IDs, by the key of each source that has any
-    entries: dict[str, Ints]  # those that name them
+    runs: dict[str, list[Ints]]  # the first row ID, the length and the entry of each run, by the key of a source
     misses: list[Miss]  # in the order of the file
+
+    def entries(self, source: str) -> Ints:
+        return self.runs[source][2] if source in self.runs else NOTHING.starts
+
+    def rows(self, source: str, chosen: Mask | None = None) -> Runs:
+        """The IDs that all entries name, or only the `chosen` ones."""
+        if source not in self.runs:
+            return NOTHING
+        starts, lengths, entries = self.runs[source]
+        return Runs.of(starts, lengths if chosen is None else lengths * chosen[entries])
 
 
 def match(row_set: RowSet, sources: Sequence[SourceShards], folders: Sequence[str]) -> Matched:
@@ -55,8 +64,7 @@ def match(row_set: RowSet, sources: Sequence[SourceShards], folders: Sequence[st
                 misses.append(Miss(int(entries[past[0]]), problem, "Correct `row` or `rows`."))
             runs[source.key].append((row_ids(number, starts), np.minimum(stops, size) - starts, entries))
     joined = {key: [np.concatenate(each) for each in zip(*parts, strict=True)] for key, parts in runs.items()}
-    rows = {key: found for key, (starts, lengths, _) in joined.items() if (found := Runs.of(starts, lengths))}
-    return Matched(rows, {key: joined[key][2] for key in rows}, sorted(misses))
+    return Matched(joined, sorted(misses))
 
 
 def _by_shard(table: pa.Table) -> Iterator[tuple[tuple[str, str, str], Ints]]:
@@ -82,7 +90,9 @@ class _Finder:
 
     def find(self, source_name: str, shard: str, path: str) -> tuple[SourceShards, int]:
         """The source, and the shard's number in it."""
-        source = self._by_name.get(normal_name(source_name))
+        parts = normal_name(source_name[:1000]).split("/")  # `batch.source` also names the member of a partition
+        prefixes = ("/".join(parts[:count]) for count in range(len(parts), 0, -1))
+        source = next((self._by_name[each] for each in prefixes if each in self._by_name), None)
         if source is None:
             names = [each.name for each in self._sources]
             fix = f"{suggestion(source_name, names)}The sources are: {', '.join(names[:20])}."

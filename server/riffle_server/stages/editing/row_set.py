@@ -24,7 +24,8 @@ from riffle_server.storage.access import Storage
 from riffle_server.storage.files import FileInfo
 from riffle_server.storage.secrets import redact_path
 
-# `path` finds a shard whose name has changed with its neighbours. `pass` is the one in which the rows were given.
+# `path` finds a shard whose name has changed with its neighbours. `pass` is the one in which the rows were given, and
+# `checkpoint_position` that of the checkpoint from which `riffle seen` worked them out.
 SCHEMA = pa.schema(
     {
         "source": pa.string(),
@@ -33,10 +34,11 @@ SCHEMA = pa.schema(
         "rows": pa.int64(),
         "pass": pa.int64(),
         "path": pa.string(),
+        "checkpoint_position": pa.int64(),
     }
 )
-_DEFAULTS = {"rows": 1, "pass": 0, "path": ""}
-_LEAST = {"row": 0, "rows": 1, "pass": 0}
+_DEFAULTS = {"rows": 1, "pass": 0, "path": "", "checkpoint_position": 0}
+_LEAST = {"row": 0, "rows": 1, "pass": 0, "checkpoint_position": 0}
 _OF_EXPLAIN = ("step", "optimizer_step", "position", "tokens", "offset", "eos", "text")
 _EXAMPLE = '{"source": "web", "shard": "part-07.jsonl", "row": 120}'
 _TEXTS = pa.schema(field for field in SCHEMA if field.type == pa.string())  # or a name such as 2024-01-01 is a date
@@ -51,14 +53,26 @@ class RowSet:
     storage: Storage
     lines: bytes | None  # the text of JSON Lines
     notes: tuple[str, ...]
+    named_at: str  # the place in the recipe
 
     def place(self, entry: int) -> str:
         return _place(self.file.path, self.lines, entry)
 
+    def is_outdated(self) -> bool:
+        """Whether the file now holds other entries. It raises if the file is gone or unsound."""
+        now = self.storage.stat(self.file.path)
+        if now is not None and now.version == self.file.version:
+            return False
+        return not _read(self.storage, self.file.path, self.named_at).table.equals(self.table)
+
 
 def read_row_set(path: str, storage_options: Mapping[str, Any], place: str) -> RowSet:
     """`place` is where the recipe names the file."""
-    storage, shown = Storage(storage_options), redact_path(path)
+    return _read(Storage(storage_options), path, place)
+
+
+def _read(storage: Storage, path: str, place: str) -> RowSet:
+    shown = redact_path(path)
     if (file := storage.stat(path)) is None:
         cause = "is a folder, not one file" if storage.is_folder(path) else "does not exist"
         raise RecipeError(f"{place}: {shown} {cause}. Name a row set, such as `riffle explain --json` prints.")
@@ -71,7 +85,7 @@ def read_row_set(path: str, storage_options: Mapping[str, Any], place: str) -> R
         table = pa.table([_checked(found, field) for field in SCHEMA], SCHEMA)
     except _BadEntry as error:
         raise RecipeError(f"{_place(path, lines, error.entry)}: {error}. An entry looks like {_EXAMPLE}.") from None
-    return RowSet(table, file, storage, lines, notes)
+    return RowSet(table, file, storage, lines, notes, place)
 
 
 def write_row_set(table: pa.Table, file: BinaryIO, as_parquet: bool) -> None:
@@ -166,7 +180,7 @@ def _checked(table: pa.Table, field: pa.Field) -> pa.Array:
     column = column.fill_null(_DEFAULTS[name]) if column.null_count else column
     if name in _LEAST:
         numbers = column.to_numpy()
-        if len(wrong := np.flatnonzero((numbers < _LEAST[name]) | (numbers > MOST_ROWS))):
+        if len(wrong := np.flatnonzero((numbers < _LEAST[name]) | (numbers > MOST_ROWS) & name.startswith("row"))):
             raise _BadEntry(int(wrong[0]), f"`{name}` is {numbers[wrong[0]]:,}, not {what}, within a shard")
     return column
 
