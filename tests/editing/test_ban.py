@@ -261,6 +261,56 @@ def test_a_row_set_reads_the_same_however_it_was_saved(tmp_path):
     assert banned_by(tmp_path, None, "ban") == [1, 4, 5]
 
 
+def banned_in(stream):
+    return [row for batch in stream for row in batch.row_number[~batch.valid].tolist()]
+
+
+def test_a_resume_takes_up_a_changed_ban_while_its_job_is_open(tmp_path, caplog):
+    file = tmp_path / "ban.jsonl"
+    recipe = {"sources": [write_source(tmp_path / "a", [12])], "shuffle": False, "ban": write_row_set(file, [1000])}
+    with (
+        riffle.Stream(recipe, 2, rank=0, world_size=2) as first,
+        riffle.Stream(recipe, 2, rank=1, world_size=2) as second,
+    ):
+        start = first.checkpoint()
+        for rows in ([1, 2], [4, 5, 11]):
+            write_row_set(file, [1000 + row for row in rows])
+            for stream in (first, second):
+                stream.restore(start)
+            assert sorted(banned_in(first) + banned_in(second)) == rows
+        assert "keep its earlier rows until they resume too" in caplog.text
+
+        write_row_set(file, [1008])
+        first.seek(0)
+        assert banned_in(first) == [4, 5], "a stream that is open keeps its ban"
+        with riffle.Stream(recipe, 2, rank=0, world_size=2) as restarted:
+            assert banned_in(restarted) == [8]
+        file.unlink()
+        with pytest.raises(riffle.RecipeError, match="does not exist"):
+            second.restore(start)
+
+
+def test_ranks_that_start_together_must_find_the_same_ban(tmp_path):
+    file = tmp_path / "ban.jsonl"
+    recipe = {"sources": [write_source(tmp_path / "a", [12])], "shuffle": False, "ban": write_row_set(file, [1001])}
+    with riffle.Stream(recipe, 1, rank=0, world_size=3):
+        write(file, file.read_text() + "\n")  # each rank may write the file for itself
+        with riffle.Stream(recipe, 1, rank=1, world_size=3) as second:
+            assert banned_in(second) == [1]
+        write_row_set(file, [1001, 1002])
+        with pytest.raises(riffle.DataError, match=r"ban.jsonl has changed since other ranks"):
+            riffle.Stream(recipe, 1, rank=2, world_size=3)
+
+
+def test_a_replica_with_another_ban_is_refused(tmp_path, serve):
+    source, servers = write_source(tmp_path / "a", [5]), []
+    for id in (1000, 1001):
+        write_row_set(tmp_path / f"{id}" / "ban.jsonl", [id])
+        servers.append(serve(write_recipe(tmp_path / f"{id}" / "mix.yaml", {"sources": [source], "ban": "ban.jsonl"})))
+    with pytest.raises(riffle.CheckpointError, match=r"replica .* differs .* `ban` and `seen`"):
+        riffle.Stream("mix", 4, server=",".join(server.address for server in servers))
+
+
 def test_a_checkpoint_under_a_ban_names_order_version_2_and_resumes_without_it(folder):
     checkpoint = checkpoint_after(folder / "served" / "rows-ban.yaml", 2)
     assert decode(checkpoint).order_version == 2

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 import riffle
 from riffle.torch import DataLoader
+from tests.editing.data import write_row_set, write_source
 from tests.frameworks.processes import gathered, on_ranks
 from tests.frameworks.rows import ids, write_rows
 
@@ -53,6 +54,18 @@ def test_ranks_that_see_different_files_get_an_error(tmp_path, opened):
             assert error in gathered(refusal(lambda: ids(early)))
 
     recipes = [recipe_in(tmp_path / "0", 10, [20]), recipe_in(tmp_path / "1", 10, [20, 5])]
+    assert on_ranks(2, run) == 0
+
+
+def test_ranks_with_different_bans_get_an_error(tmp_path):
+    def run():
+        dist.init_process_group("gloo")
+        banning = recipe | {"ban": bans[dist.get_rank()]}
+        [error] = filter(None, gathered(refusal(lambda: ids(riffle.Stream(banning, 5)))))
+        assert "same rows in `ban`" in error
+
+    recipe = {"sources": [write_source(tmp_path / "a", [20])]}
+    bans = [write_row_set(tmp_path / f"{id}.jsonl", [id]) for id in (1000, 1001)]
     assert on_ranks(2, run) == 0
 
 

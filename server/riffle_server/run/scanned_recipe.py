@@ -48,6 +48,7 @@ from riffle_server.stages.rows import ROW_ID, Mask, shards_and_rows
 from riffle_server.stages.samples import SampleBatch, SampleContext, SampleStage
 from riffle_server.storage.access import Storage
 from riffle_server.storage.file_list import FileList, FileListInfo
+from riffle_server.storage.secrets import redact_path
 
 
 class ScannedRecipe:
@@ -114,6 +115,10 @@ class ScannedRecipe:
         digests = [stage.digest for stage in self.sample_stages if stage.digest is not None]
         digests += [(number, digest.hex()) for number, digest in self.seen.digests.items()]
         return bytes.fromhex(records.digest_of(digests))[:8] if digests else b""
+
+    def changed_row_set(self) -> str | None:
+        """The path of one whose file now holds other entries."""
+        return next((redact_path(each.file.path) for each in self.row_sets if each.is_outdated()), None)
 
     @cached_property
     def first_row_ids(self) -> FirstRowIds:

@@ -102,6 +102,11 @@ class Job:
         ranks = self.ranks.get(reading_of(request))
         return ranks is not None and request.rank not in ranks
 
+    def forget(self, seeker: Seeker) -> None:
+        """Streams that open from now on get a new scan in its place."""
+        self.scans = {key: scan for key, scan in self.scans.items() if not scan.gave(seeker)}
+        self.seekers = {key: each for key, each in self.seekers.items() if each is not seeker}
+
 
 def reading_of(request: pb.Open) -> Reading:
     return request.split, request.evaluation, request.world_size, request.recipe.text
@@ -164,6 +169,12 @@ class Jobs:
         jobs = [job for job in self.open.values() if job.scope == scope]
         named = (job for name in (_separate_name, _job_name) for job in jobs if job.name == name(request, job.recipe))
         return next(named, None)
+
+    def is_late(self, scope: str, request: pb.Open, recipe: Recipe) -> bool:
+        """Whether the request's job has been waiting for its rank."""
+        key = scope, _job_name(request, recipe)
+        job = self.open.get(key) or self._dormant.get(key, (None, 0))[0]
+        return job is not None and job.awaits(request)
 
     def enter(self, scope: str, request: pb.Open, recipe: Recipe) -> Job:
         """Counts a call of the request's job, and opens the job if need be.

@@ -148,7 +148,8 @@ def _is_same(known: ScannedRecipe, found: ScannedRecipe) -> bool:
 def _showing_steps(request: pb.Open, saved: Saved | None) -> AbstractContextManager[None]:
     """A stream that reconnects cannot edit its run, and a dict has no file to name."""
     reference = request.recipe
-    path = "RECIPE_FILE" if reference.json else reference.path or f"{recipe_name(reference.name)}.yaml"
+    served = f"{recipe_name(reference.name).rpartition('/')[2]}.yaml"
+    path = "RECIPE_FILE" if reference.json else reference.path or served
     return showing_steps(None if request.identity else saved, redact_path(path))
 
 

@@ -22,6 +22,9 @@ class Scan:
         future = self._future
         return self.progress.cancelled or (future.done() and (future.cancelled() or future.exception() is not None))
 
+    def gave(self, seeker: Seeker) -> bool:
+        return self._future.done() and not self.failed and self._future.result() is seeker
+
     async def result(self) -> Seeker:
         self._waiting += 1
         try:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import grpc
 import numpy as np
 
-from riffle import RecipeError, RiffleError, Unavailable
+from riffle import DataError, RecipeError, RiffleError, Unavailable
 from riffle.v1 import riffle_pb2 as pb
 from riffle_server.catalog.lazy.waiting import once_counted
 from riffle_server.catalog.runners.tasks import Progress
@@ -25,6 +25,7 @@ from riffle_server.order.keys import key
 from riffle_server.recipe.values import Recipe
 from riffle_server.run.run_order import StreamState
 from riffle_server.run.saved import read_checkpoint
+from riffle_server.run.seeker import Seeker
 from riffle_server.run.versions import read_as_released
 from riffle_server.service.access.recipes import Located
 from riffle_server.service.jobs.jobs import Consumer, Job, is_alone, reading_of
@@ -191,13 +192,22 @@ class ReadCall:
             except RecipeError as error:
                 served = error
             recipe, warnings = jobs.recipe_for(located.scope, request, served)
+        is_late = jobs.is_late(located.scope, request, recipe)
         job = jobs.enter(located.scope, request, recipe)
         self._cleanup.callback(lambda: jobs.leave(job, self._consumer))
         if not saved and not is_alone(request):
             seeker = job.seekers.get(reading_of(request))
-        if seeker is None:
+
+        async def scanned() -> Seeker:
             scan = opener.scan(job, recipe, request, saved)
-            seeker = await self._replies.with_heartbeat(scan.result(), scan.progress)
+            return await self._replies.with_heartbeat(scan.result(), scan.progress)
+
+        seeker = seeker or await scanned()
+        may_be_outdated = seeker.scanned_recipe.row_sets and not request.identity
+        if may_be_outdated and (path := await self._quickly(seeker.scanned_recipe.changed_row_set)):
+            warnings += _about_new_rows(job, request, path, is_late)
+            job.forget(seeker)
+            seeker = await scanned()
         seek, progress = partial(opener.seek, job.scope, seeker, request, saved), Progress()
         stream = await self._replies.with_heartbeat(once_counted(seek, opener.quickly, progress), progress)
         job.seekers.setdefault(reading_of(request), seeker)
@@ -258,6 +268,18 @@ class ReadCall:
             if count <= _NAMED_BAD_SAMPLES or count.bit_count() == 1:
                 await self._replies.send(warning=sendable(f"{problem} Bad samples so far: {count:,}."))
         await self._replies.deliver(delivery)
+
+
+def _about_new_rows(job: Job, request: pb.Open, path: str, is_late: bool) -> list[str]:
+    """A row set changed while its job was open. A resume takes that up, but ranks that start together cannot."""
+    if is_late:
+        raise DataError(
+            f"{path} has changed since other ranks of job {job.name!r} read it, so the ranks would not agree on its "
+            "rows. Start all ranks again."
+        )
+    if all(each.consumer_id.rank == request.rank for each in job.consumers):
+        return []
+    return [f"{path} has changed. Other ranks of job {job.name!r} keep its earlier rows until they resume too."]
 
 
 def _fetchable(stream: StreamState) -> int:
