@@ -27,15 +27,19 @@ def _check_each_once(ids: list[np.ndarray], rows: int) -> None:
         raise Failed("one epoch did not hold each row once")
 
 
-def trillion_tokens(run: Run) -> Iterator[Figure]:
-    """The scan is kept in the work folder. A first server makes sure of it, and a second is measured."""
+def scanned_trillion(run: Run) -> Setup:
+    """The scan is kept in the work folder. A server that is not measured makes sure of it."""
     tokens = corpora.SPARSE_FILES * corpora.SPARSE_FILE_TOKENS
     source = {"path": str(corpus("trillion-tokens", run.work)), "expect": {"tokens": tokens}}
     (home := run.work / "scans/trillion-tokens").mkdir(parents=True, exist_ok=True)
     setup = Setup({"sources": [source], "pack": {"length": SEQUENCE_LENGTH}}, flags=(), home=home, metrics=True)
     with serve(setup) as server:
         riffle.Stream(RECIPE_NAME, PACKED.batch_size, server=server.address).close()
-    with serve(setup) as server, server.program.watched() as history:
+    return setup
+
+
+def trillion_tokens(run: Run) -> Iterator[Figure]:
+    with serve(scanned_trillion(run)) as server, server.program.watched() as history:
         start = time.monotonic()
         with riffle.Stream(RECIPE_NAME, PACKED.batch_size, server=server.address) as stream:
             opened = time.monotonic()
