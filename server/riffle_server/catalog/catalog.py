@@ -35,6 +35,7 @@ from riffle_server.stages.scan import ScanStage
 from riffle_server.stages.splits import SplitsStage
 from riffle_server.storage.access import Storage, remote_protocol
 from riffle_server.storage.cache.cache import Cache
+from riffle_server.storage.file_list import FileListInfo
 from riffle_server.storage.state.store import DamagedRecord, Store
 
 SNAPSHOTS = "snapshots"  # in the state store, by fingerprint in hex
@@ -235,7 +236,9 @@ def _all_shards(listing: Listing, snapshot: Snapshot | None) -> SourceShards:
         [shard.name for shard in listed],
         [each.shard.rows for each in snapshot.reader.shards] if snapshot else [],
     )
-    shards = SourceShards(listing.source.key, listing.source.name, names, [shard.file.path for shard in listed], rows)
+    lists = {at: shard.file for at, shard in enumerate(listed) if isinstance(shard.file, FileListInfo)}
+    source = listing.source
+    shards = SourceShards(source.key, source.name, names, [shard.file.path for shard in listed], rows, lists)
     if isinstance(snapshot, LazySnapshot):
         rows = [shard.file.size if is_plain(shard) else MOST_ROWS for shard in scanned]
         return shards._replace(rows=rows, by_byte=frozenset(at for at, shard in enumerate(scanned) if is_plain(shard)))

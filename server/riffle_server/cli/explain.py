@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any
 
 import click
+import numpy as np
 from click.core import ParameterSource
 
 from riffle import RecipeError
@@ -26,6 +27,7 @@ from riffle_server.run.run_order import within_reach
 from riffle_server.run.scanned_recipe import ScannedRecipe
 from riffle_server.service.access.recipes import recipe_at
 from riffle_server.service.state import Resources
+from riffle_server.stages.rows import row_ids, shards_and_rows
 from riffle_server.stages.tokenizer import Tokenizer
 from riffle_server.stages.tokenizer_files import read_tokenizer
 from riffle_server.storage.secrets import redact
@@ -135,6 +137,12 @@ def _where_seen(
 
 def _rows_named(scanned: ScannedRecipe, name: str, number: int) -> list[Row]:
     """In the shard with that path, or else in all whose paths end with `name`."""
+    if in_files := [
+        Row(source, *map(int, shards_and_rows(each)))
+        for source, loose in scanned.loose_files.items()
+        for each in loose.ids_named(name, number)
+    ]:
+        return in_files
     shards = [
         (Row(source, index, number), each.shard.listed.file.path, each.shard.rows)
         for source, snapshot in enumerate(scanned.snapshots)
@@ -169,6 +177,9 @@ def _records(
         record |= {"step": visit.step} if with_steps else {}
         record |= {"position": visit.position, "source": scanned.sources[row.source].name, "pass": visit.pass_number}
         record |= {"shard": path(row.source, row.shard), "row": row.number}
+        if loose := scanned.loose_files.get(row.source):
+            (file,), (number,) = loose.of_ids(row_ids(row.shard, np.array([row.number])))
+            record |= {"shard": loose.paths[file].as_py(), "row": int(number)}
         record |= {"tokens": tokens} if tokens else {}
         record |= {} if offset is None else {"offset": offset, "eos": eos}
         yield record | {"text": texts.of(visit.address, origin)} if texts else record

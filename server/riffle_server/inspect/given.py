@@ -21,7 +21,7 @@ from riffle_server.order.runs import Runs
 from riffle_server.order.window import ROW_BITS, ROW_MASK
 from riffle_server.run.run_order import StreamState
 from riffle_server.run.seen import REPACKED
-from riffle_server.stages.editing.matching import written_name, written_path
+from riffle_server.stages.editing.names import written_name, written_path
 from riffle_server.stages.editing.row_set import SCHEMA
 from riffle_server.stages.pack_layout import lay_out
 from riffle_server.stages.rows import shards_and_rows
@@ -126,22 +126,25 @@ class GivenRows:
         return Runs.of(documents.ids[held[has_text]])
 
     def _table(self, source: int, pass_number: int, rows: Runs) -> pa.Table:
-        listed = [each.shard.listed for each in self._scanned.snapshots[source].reader.shards]
-        shards, firsts = shards_and_rows(rows.starts)
+        if loose := self._scanned.loose_files.get(source):
+            shards, firsts = loose.of_ids(spread(rows.starts, rows.lengths))
+            names, paths, lengths = loose.names, loose.paths, np.ones_like(firsts)
+        else:
+            listed = [each.shard.listed for each in self._scanned.snapshots[source].reader.shards]
+            (shards, firsts), lengths = shards_and_rows(rows.starts), rows.lengths
+            names = pa.array([written_name(each.name) for each in listed], pa.string())
+            paths = pa.array([written_path(each.file.path) for each in listed], pa.string())
 
         def for_all(value: str | int) -> pa.Array:
             return pa.repeat(value, len(firsts))
 
-        def by_shard(texts: list[str]) -> pa.Array:
-            return pa.array(texts, pa.string()).take(shards)
-
         columns = {
             "source": for_all(written_name(self._scanned.sources[source].name)),
-            "shard": by_shard([written_name(each.name) for each in listed]),
+            "shard": names.take(shards),
             "row": firsts,
-            "rows": rows.lengths,
+            "rows": lengths,
             "pass": for_all(pass_number),
-            "path": by_shard([written_path(each.file.path) for each in listed]),
+            "path": paths.take(shards),
             "checkpoint_position": for_all(self._position),
         }
         return pa.table(columns, SCHEMA)

@@ -37,10 +37,11 @@ from riffle_server.order.window import ROW_BITS, ROW_MASK, UNSHUFFLED
 from riffle_server.recipe.values import Group, Recipe, Source
 from riffle_server.run.paces import windows_at_once
 from riffle_server.run.sample_sizes import MEASURED_ROWS, SampleSize, measure
-from riffle_server.stages.clips import ClipsStage
 from riffle_server.run.seen import Seen
+from riffle_server.stages.clips import ClipsStage
 from riffle_server.stages.columns import ColumnsStage
-from riffle_server.stages.editing.matching import written_name
+from riffle_server.stages.editing.loose_files import LooseFiles
+from riffle_server.stages.editing.names import written_name
 from riffle_server.stages.editing.row_set import RowSet
 from riffle_server.stages.packer import Packer, as_companion, narrowest_type, packed_schema
 from riffle_server.stages.registry import STAGES
@@ -143,6 +144,12 @@ class ScannedRecipe:
         own = [self._shards[source.key] for source in self.sources]
         names = [written_name(name) for each in own for name in each.names[: len(each.rows)]]
         return pa.array(names, pa.string()), np.cumsum([0, *(len(each.rows) for each in own)])
+
+    @cached_property
+    def loose_files(self) -> dict[int, LooseFiles]:
+        """By source, for those that have them."""
+        own = (self._shards[source.key] for source in self.sources)
+        return {number: LooseFiles(each) for number, each in enumerate(own) if each.file_lists}
 
     @cached_property
     def shards_by_byte(self) -> Mask:

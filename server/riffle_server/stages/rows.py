@@ -10,6 +10,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from riffle_server.order.keys import Ints
+from riffle_server.storage.file_list import FileListInfo
 from riffle_server.storage.secrets import redact_path
 
 TOKENS = "input_ids"
@@ -37,6 +38,7 @@ class SourceShards(NamedTuple):
     names: Sequence[str]
     paths: Sequence[str]
     rows: Sequence[int]
+    file_lists: Mapping[int, FileListInfo]  # the shards that are made of loose files
     by_byte: frozenset[int] = frozenset()  # shards whose rows are numbered by their first bytes, as a lazy scan has it
     rows_at: Callable[[int, Ints], Ints] | None = None  # of other shards: the rows that start at these bytes, or -1
 

@@ -17,13 +17,16 @@ class FileListInfo(FileInfo):
     # An Arrow stream with the members' size, version, file and pinned_url, and then any other columns.
     table: bytes = field(repr=False, compare=False, kw_only=True)
 
+    def rows(self) -> pa.Table:
+        return pa.ipc.open_stream(self.table).read_all()
+
 
 class FileList(File):
     """Its own bytes are just its name, which is a digest of its members' names."""
 
     def __init__(self, info: FileListInfo, open_file: Callable[[FileInfo], File]) -> None:
         super().__init__(info)
-        self.table: pa.Table = pa.ipc.open_stream(info.table).read_all()
+        self.table: pa.Table = info.rows()
         self._folder, _, self._name = info.path.rpartition("/")
         self._open_file = open_file
 

@@ -15,9 +15,11 @@ from riffle_server.order.keys import Ints
 from riffle_server.order.runs import NOTHING, Runs
 from riffle_server.recipe.node import normal_name, suggestion
 from riffle_server.recipe.paths import absolute
+from riffle_server.stages.editing.loose_files import LooseFiles
+from riffle_server.stages.editing.names import written_name, written_path
 from riffle_server.stages.editing.row_set import RowSet
 from riffle_server.stages.rows import Mask, SourceShards, row_ids
-from riffle_server.storage.secrets import redact, redact_path
+from riffle_server.storage.secrets import redact_path
 
 
 class Miss(NamedTuple):
@@ -49,8 +51,18 @@ def match(row_set: RowSet, sources: Sequence[SourceShards], folders: Sequence[st
     finder.refuse_as_shard(row_set.file.path)
     firsts, counts = table["row"].to_numpy(), table["rows"].to_numpy()
     runs: dict[str, list[tuple[Ints, Ints, Ints]]] = defaultdict(list)
-    misses = []
-    for names, entries in _by_shard(table):
+    misses, is_left = [], np.ones(len(table), bool)
+    for source in (each for each in sources if each.file_lists):
+        entries, loose = finder.entries_of(table, source), finder.loose_files(source)
+        files = loose.find(table.take(entries), folders)
+        entries, files = entries[files >= 0], files[files >= 0]
+        is_left[entries], sizes, starts = False, loose.rows[files], firsts[entries]
+        for at in np.flatnonzero(starts + counts[entries] > sizes)[:1]:
+            misses.append(_past_the_end(table, int(entries[at]), int(sizes[at])))
+        lengths = np.clip(sizes - starts, 0, counts[entries])
+        ids, entries = loose.ids(files, starts, lengths), entries.repeat(lengths)
+        runs[source.key].append((ids[ids >= 0], np.ones_like(ids[ids >= 0]), entries[ids >= 0]))
+    for names, entries in _by_shard(table, is_left):
         try:
             source, number = finder.find(*names)
         except _NotFound as error:
@@ -59,18 +71,22 @@ def match(row_set: RowSet, sources: Sequence[SourceShards], folders: Sequence[st
         if number < len(source.rows):
             size, starts = source.rows[number], firsts[entries]
             stops = starts + counts[entries]
-            if len(past := np.flatnonzero(stops > size)):
-                problem = f"{names[1]} has {size:,} rows, counted from 0, so there is no row {stops[past[0]] - 1:,}"
-                misses.append(Miss(int(entries[past[0]]), problem, "Correct `row` or `rows`."))
+            misses += [_past_the_end(table, entry, size) for entry in entries[stops > size][:1].tolist()]
             runs[source.key].append((row_ids(number, starts), np.minimum(stops, size) - starts, entries))
     joined = {key: [np.concatenate(each) for each in zip(*parts, strict=True)] for key, parts in runs.items()}
     return Matched(joined, sorted(misses))
 
 
-def _by_shard(table: pa.Table) -> Iterator[tuple[tuple[str, str, str], Ints]]:
+def _past_the_end(table: pa.Table, entry: int, size: int) -> Miss:
+    shard, first, count = (table[name][entry].as_py() for name in ("shard", "row", "rows"))
+    problem = f"{shard} has {size:,} rows, counted from 0, so there is no row {first + count - 1:,}"
+    return Miss(entry, problem, "Correct `row` or `rows`.")
+
+
+def _by_shard(table: pa.Table, chosen: Mask) -> Iterator[tuple[tuple[str, str, str], Ints]]:
     """Each source, shard and path that is written, with its entries."""
     names = ["source", "shard", "path"]
-    numbered = table.select(names).append_column("entry", pa.array(np.arange(len(table))))
+    numbered = table.select(names).append_column("entry", pa.array(np.arange(len(table)))).filter(chosen)
     groups = numbered.group_by(names, use_threads=False).aggregate([("entry", "list")])
     entries = pc.list_flatten(groups["entry_list"]).to_numpy()
     ends = np.cumsum(pc.list_value_length(groups["entry_list"]).to_numpy())
@@ -87,13 +103,25 @@ class _Finder:
         self._sources, self._folders = sources, folders
         self._by_name = {source.key: source for source in sources} | {source.name: source for source in sources}
         self._numbers: dict[str, tuple[dict[str, int], dict[str, int]]] = {}
+        self._loose: dict[str, LooseFiles] = {}
+
+    def entries_of(self, table: pa.Table, source: SourceShards) -> Ints:
+        names = [each for each in table["source"].unique().to_pylist() if self._source(each) is source]
+        return np.flatnonzero(pc.is_in(table["source"], pa.array(names, pa.string())).to_numpy())
+
+    def loose_files(self, source: SourceShards) -> LooseFiles:
+        if source.key not in self._loose:
+            self._loose[source.key] = LooseFiles(source)
+        return self._loose[source.key]
+
+    def _source(self, name: str) -> SourceShards | None:
+        parts = normal_name(name[:1000]).split("/")  # `batch.source` also names the member of a partition
+        prefixes = ("/".join(parts[:count]) for count in range(len(parts), 0, -1))
+        return next((self._by_name[each] for each in prefixes if each in self._by_name), None)
 
     def find(self, source_name: str, shard: str, path: str) -> tuple[SourceShards, int]:
         """The source, and the shard's number in it."""
-        parts = normal_name(source_name[:1000]).split("/")  # `batch.source` also names the member of a partition
-        prefixes = ("/".join(parts[:count]) for count in range(len(parts), 0, -1))
-        source = next((self._by_name[each] for each in prefixes if each in self._by_name), None)
-        if source is None:
+        if (source := self._source(source_name)) is None:
             names = [each.name for each in self._sources]
             fix = f"{suggestion(source_name, names)}The sources are: {', '.join(names[:20])}."
             raise _NotFound(f"the recipe has no source {source_name[:200]!r}", fix)
@@ -104,7 +132,8 @@ class _Finder:
         for number in self._candidates(shard, path, by_name, by_path):
             if number is not None:
                 return source, number
-        fix = f"Give a shard's name or path, such as {written_name(source.names[0])}."
+        example = self.loose_files(source).names[0] if source.file_lists else written_name(source.names[0])
+        fix = f"Give a shard's name or path, such as {example}."
         raise _NotFound(f'source "{source.name}" has no shard {shard[:500]!r}', fix)
 
     def refuse_as_shard(self, path: str) -> None:
@@ -124,15 +153,6 @@ class _Finder:
             yield by_path.get(spelling)
             if "\0" not in spelling:
                 yield from (by_path.get(written_path(absolute(spelling, folder))) for folder in self._folders)
-
-
-def written_name(name: str) -> str:
-    """As a file or a message can hold it, even if it is not UTF-8."""
-    return name.encode("utf-8", "backslashreplace").decode()
-
-
-def written_path(path: str) -> str:
-    return written_name(redact(path) if "://" in path else path)
 
 
 def _numbered(names: Iterator[str]) -> dict[str, int]:
