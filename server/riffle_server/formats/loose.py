@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, pairwise
 
 import pyarrow as pa
 
@@ -36,7 +37,8 @@ class Files(Format):
                 "Divide it, or move it away."
             )
         digest = hashlib.sha256(repr([sizes, columns.schema.names, *map(_plain_values, columns)]).encode())
-        digest.update(_read(sampled, min(sampled.size, DIGEST_SAMPLE_BYTES)))
+        _read_into(sampled, sample := memoryview(bytearray(min(sampled.size, DIGEST_SAMPLE_BYTES))))
+        digest.update(sample)
         schema = columns.schema.insert(1, pa.field("bytes", pa.binary()))
         return Scan.of(schema, join_groups([1] * len(sizes), sizes), digest=digest.digest(), digest_covers_all=True)
 
@@ -44,13 +46,7 @@ class Files(Format):
         files = _file_list(shard)
         rows = _columns(files).slice(piece.start, piece.rows)
         if "bytes" in columns:
-            members = files.members(piece.start, piece.stop)
-            if members[0].is_local:
-                contents = list(map(_read, members))
-            else:
-                with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "files") as pool:
-                    contents = list(pool.map(_read, members))
-            rows = rows.add_column(1, "bytes", pa.array([memoryview(each) for each in contents], pa.binary()))
+            rows = rows.add_column(1, "bytes", _contents(files.members(piece.start, piece.stop)))
         yield from rows.to_batches()
 
 
@@ -68,11 +64,21 @@ def _plain_values(column: pa.ChunkedArray) -> object:
     return (column.cast(pa.string()) if pa.types.is_temporal(column.type) else column).to_pylist()
 
 
-def _read(file: File, size: int | None = None) -> pa.Buffer:
+def _contents(files: Sequence[File]) -> pa.Array:
+    """Each is read straight into its place in the column."""
+    edges = [0, *accumulate(file.size for file in files)]
+    whole = memoryview(data := pa.allocate_buffer(edges[-1]))
+    targets = [whole[start:stop] for start, stop in pairwise(edges)]
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "files") as pool:
+        list((map if files[0].is_local else pool.map)(_read_into, files, targets))
+    return pa.Array.from_buffers(pa.binary(), len(files), [None, pa.array(edges, pa.int32()).buffers()[1], data])
+
+
+def _read_into(file: File, target: memoryview) -> None:
     try:
-        content = file.read(0, file.size if size is None else size)
+        if target:
+            file.read_into(0, target)
     except FileChanged as error:  # the catalog would look for the whole shard at its path, where there is no file
         raise DataError(str(error)) from None
     if file.size <= MAX_POINTER_BYTES:
-        refuse_pointer(file.path, content.to_pybytes())
-    return content
+        refuse_pointer(file.path, bytes(target))
