@@ -70,6 +70,15 @@ def test_a_path_that_leads_outside_the_root_is_refused_before_it_is_opened(tmp_p
         first_batch(source, on_bad_sample="filler")
 
 
+def test_the_fix_for_links_into_a_folder_beside_the_root_works(tmp_path):
+    source = manifest(tmp_path / "snapshots" / "0" / "m.jsonl", ["a", "../../blobs/1"])
+    (tmp_path / "snapshots" / "0" / "a").symlink_to(write(tmp_path / "blobs" / "1", b"a"))
+    with pytest.raises(DataError, match=r"`load_root`.*template"):
+        first_batch(source)
+    fix = {"load_root": str(tmp_path), "template": {"path": "snapshots/0/{file}"}, "load": {"x": "path"}}
+    assert first_batch(source | fix)["x"] == [b"a", b"a"]
+
+
 def test_in_a_store_a_file_takes_one_request_and_a_path_outside_takes_none(tmp_path, s3):
     root = f"{s3.new_prefix()}/root"
     s3.put(f"{root}/a b.wav", b"inside")

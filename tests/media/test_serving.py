@@ -118,6 +118,16 @@ def test_the_work_ahead_follows_the_size_of_decoded_samples(tmp_path, serve):
         riffle.Stream("mix", 200, server=server.address)
 
 
+def test_tiny_samples_are_not_fetched_by_the_thousand_for_one_batch(tmp_path, serve):
+    write(tmp_path / "a", b"a")
+    source = {"path": write_jsonl(tmp_path / "m.jsonl", [{"file": "a"}] * 9000), "load": {"x": "file"}}
+    recipe = write_recipe(tmp_path / "mix.yaml", {"sources": [source]})
+    server = serve(recipe, "--metrics", f"127.0.0.1:{(port := free_port())}")
+    with riffle.Stream("mix", 8, server=server.address) as stream:
+        next(iter(stream))
+        assert metric(port, "riffle_storage_requests_total") < 1500
+
+
 def test_plan_and_peek_show_what_is_decoded(tmp_path):
     recipe = write_recipe(tmp_path / "mix.yaml", photos(tmp_path, 6))
     assert "image  uint8   [4, 4, 3]" in run_here("plan", recipe)[0]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from riffle import DataError
-from tests.media.data import decoded, sound_file, tone
+from tests.media.data import decoded, first_batch, sound_file, tone, write_table
 
 SPEECH = {"audio": {"rate": 16_000}}
 KINDS = [
@@ -56,6 +56,14 @@ def test_a_wav_file_written_to_a_pipe_is_read_whole(tmp_path):
     file = sound_file(tone(440, 16_000), 16_000)
     piped = [file[:4] + size + file[8:40] + size + file[44:] for size in (b"\xff\xff\xff\xff", b"\0\xf0\xff\x7f")]
     assert [len(wave) for wave in decoded(tmp_path, piped, SPEECH)] == [8000, 8000]
+
+
+def test_a_manifest_that_names_parts_of_files_gets_a_warning(tmp_path, caplog):
+    table = write_table(tmp_path / "a.parquet", x=[sound_file(tone(440, 8000), 8000)], offset=[0.1], duration=[0.2])
+    first_batch({"path": table, "columns": ["x", {"start": "offset"}, "duration"]}, decode={"x": SPEECH})
+    assert not caplog.messages
+    first_batch(table, decode={"x": SPEECH})
+    assert "gives each file of 'x' whole" in caplog.text
 
 
 def flac_that_states(frames):

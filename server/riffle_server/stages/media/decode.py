@@ -28,12 +28,17 @@ from riffle_server.stages.media.lists import (
     varies,
     with_items,
 )
-from riffle_server.stages.media.options import Decoder, Undecodable, is_installed, parse_decoder
+from riffle_server.stages.media.options import AudioOptions, Decoder, Undecodable, is_installed, parse_decoder
 from riffle_server.stages.samples import SampleBatch, SampleContext, SampleStage
 from riffle_server.workers.pool import POOL, WorkerFailed
 
 Task = tuple[Decoder, int] | None  # with the seed. None for an item that is passed over
 Decoded = tuple[pa.Array, dict[int, str]]  # the items, and why some could not be decoded
+
+_WHOLE_FILES = (  # NeMo's manifests name parts of long recordings so
+    'Source "{source}" has the columns `offset` and `duration`, but `decode` gives each file of {column!r} whole. If '
+    "rows name parts of files, cut those in a transform. To end this warning, rename or drop `offset` with `columns`."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +70,8 @@ class DecodeStage(SampleStage[Decode]):
                 if kind is not None:
                     chosen = decoder.without_chance() if context.evaluation else decoder
                     self._decoders.setdefault(name, {})[number] = chosen
+                    if isinstance(decoder, AudioOptions) and {"offset", "duration"} <= set(schema.names):
+                        self.notes.append(_WHOLE_FILES.format(source=source.name, column=name))
         has_all_sources = len(context.sources) == len(context.shards)
         for name in [name for name in asked if name not in self._decoders and has_all_sources]:
             known = list(dict.fromkeys(each for schema in context.schemas for each in schema.names))

@@ -155,7 +155,8 @@ class LoadStage(SampleStage[LoadRoot]):
             target = "" if str(outside) == name else f" to {redact_path(str(outside))[:500]!r},"
             raise DataError(
                 f"{named_by} names {redact_path(name)[:500]!r}, which leads{target} outside {root.shown}. "
-                "Correct the row, or set `load_root` to a folder that holds all the files."
+                "Correct the row, or set `load_root` to a folder that holds all the files. Relative paths start there, "
+                'and a template such as `{path: "tables/{file}"}` can put folders in front of them.'
             ) from None
 
 
