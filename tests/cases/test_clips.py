@@ -19,10 +19,11 @@ from riffle_server.run.scanned_recipe import ScannedRecipe
 from riffle_server.service.state import Resources
 from riffle_server.stages.rows import Rows
 from tests.cases.streams import batches, column, in_order, recipe_of, write, write_jsonl, write_parquet
+from tests.editing.data import write_seen
 from tests.golden.test_digests import TOKENIZER
 from tests.promises.checkers import take
 from tests.promises.reference_clips import clips_of
-from tests.support.commands import json_lines
+from tests.support.commands import json_lines, run_here
 from tests.support.servers import write_recipe
 
 EPISODES = [0] * 9 + [1] * 2 + [0] * 14 + [2] * 5
@@ -167,6 +168,25 @@ def test_the_plan_counts_as_left_out_only_the_rows_of_no_clip(steps, tmp_path):
     [plan] = json_lines("plan", write_recipe(tmp_path / "clips.yaml", recipe), "--json")
     used = {row for clip in expected_ids(length=4, stride=3, within="episode") for row in clip}
     assert plan["left_out"]["data"]["rows"] == len(EPISODES) - len(used)
+
+
+def test_explain_finds_every_clip_that_holds_a_row(steps, tmp_path):
+    recipe = recipe_of(steps, {"clips": {"length": 4, "stride": 2, "within": "episode"}})
+    path, firsts = write_recipe(tmp_path / "clips.yaml", recipe), [clip[0] for clip in column("id", recipe)]
+    found = json_lines("explain", path, "--row", "steps.jsonl:14", "--json", "--text")
+    assert {each["row"]: each["position"] for each in found} == {row: firsts.index(row) for row in (11, 13)}
+    assert all(len(json.loads(each["text"])["text"]) == 4 for each in found)
+    assert "it is in no clip" in run_here("explain", path, "--row", "steps.jsonl:9")[1]
+
+
+def test_seen_clips_sit_out_while_those_that_overlap_them_still_come(tmp_path):
+    options = {"length": 4, "within": "episode"}
+    recipe = recipe_of(write_frames(tmp_path / "a.npz", 150_000), {"clips": options, "columns": ["id"]})
+    with riffle.Stream(recipe, 7) as stream:
+        first = next(iter(stream))
+    write_seen(write_recipe(tmp_path / "clips.yaml", recipe), first.checkpoint, tmp_path / "seen.jsonl")
+    rest = column("id", recipe | {"seen": str(tmp_path / "seen.jsonl")}, evaluation=True)
+    assert sorted(first["id"].tolist() + rest) == expected_ids(**options)
 
 
 def test_a_resume_with_other_clips_is_refused(steps):

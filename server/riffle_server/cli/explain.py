@@ -27,6 +27,7 @@ from riffle_server.run.run_order import within_reach
 from riffle_server.run.scanned_recipe import ScannedRecipe
 from riffle_server.service.access.recipes import recipe_at
 from riffle_server.service.state import Resources
+from riffle_server.stages.clips import ClipsStage
 from riffle_server.stages.rows import row_ids, shards_and_rows
 from riffle_server.stages.tokenizer import Tokenizer
 from riffle_server.stages.tokenizer_files import read_tokenizer
@@ -125,12 +126,18 @@ def _where_seen(
     if history.first_position:
         print_notes([f"The checkpoint describes only positions from {history.first_position:,} on."])
     for row in _rows_named(scanned, shard, number):
-        why = "`where` or `splits` leaves it out"
-        if documents := origins.blocks_of(row):
+        clips = ClipsStage.of(scanned.sources[row.source])
+        why = "it is in no clip" if clips else "`where` or `splits` leaves it out"
+        # A clip is named by its first row, which may be an earlier one.
+        earliest = max(0, row.number - clips.length + 1) if clips else row.number
+        firsts = {row._replace(number=first) for first in range(earliest, row.number + 1)}
+        if documents := [each for first in sorted(firsts) for each in origins.blocks_of(first)]:
             why = "it is not drawn in the part of the run that was searched"
             for visit in history.visits(row.source, partial(origins.addresses, row.source, documents)):
                 why = ""
-                yield from ((visit, each) for each in origins.of(visit.address, visit.pass_number) if each.row == row)
+                yield from (
+                    (visit, each) for each in origins.of(visit.address, visit.pass_number) if each.row in firsts
+                )
         if why:
             print_notes([f'Row {number:,} of {shard} is not seen in "{scanned.sources[row.source].name}": {why}.'])
 
