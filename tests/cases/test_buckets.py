@@ -73,6 +73,17 @@ def test_the_checkpoint_keeps_the_edges_when_the_budget_changes_or_a_source_join
     assert decode(joined[0].checkpoint).bucket_edges == decode(before[0].checkpoint).bucket_edges
 
 
+@pytest.mark.parametrize(("epoch", "expected"), [("first_exhausted", 1000), ("all_exhausted", 3000)])
+def test_a_source_is_exhausted_by_all_its_buckets_together(speech, tmp_path, epoch, expected):
+    small = write_parquet(tmp_path / "small.parquet", {"id": range(-1000, 0), "duration": DURATIONS[:1000]})
+    recipe = {"sources": [str(speech), str(small)], "mix": "equal", "epoch": epoch}
+    recipe["buckets"] = BUCKETS | {"budget": 300, "edges": [1.2, 5, 10]}  # the first holds less than a batch
+    found = batches(recipe, 256)
+    counts = [(np.array(ids(some)) < 0) == (epoch == "first_exhausted") for some in (found[:-1], found)]
+    assert counts[0].sum() < expected <= counts[1].sum()
+    assert ids(batches(recipe, 256, resume=found[-3].checkpoint)) == ids(found[-2:])
+
+
 def test_a_budget_below_the_longest_sample_is_refused_on_resuming_too(speech):
     checkpoint = batches(recipe_of(speech, buckets=BUCKETS), 256)[0].checkpoint
     with pytest.raises(riffle.RecipeError, match="budget of 20"):

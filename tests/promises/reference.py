@@ -46,6 +46,7 @@ class Mix:
     reweights: dict = field(default_factory=dict)  # the same, for calls to `reweight`
     evaluation: bool = False
     buckets: list | None = None  # that of each source, if sources may share the steps of a bucket
+    leaves: list | None = None  # for each source, the one of the recipe whose rows in one bucket it is
 
     @property
     def sizes(self):
@@ -187,7 +188,10 @@ class _Walk:
 
     def _end_lap_if_over(self):
         rule, within = self._rule(), [each for source in self._active() for each in self._within(source)]
-        done = [self.drawn[each] - self.lap_drawn[each] >= self.sizes[each] for each in within]
+        leaves, owed = self.mix.leaves or range(len(self.sizes)), {}
+        for each in within:
+            owed[leaves[each]] = owed.get(leaves[each], 0) + self.sizes[each] - self.drawn[each] + self.lap_drawn[each]
+        done = [count <= 0 for count in owed.values()]
         if isinstance(rule, int):
             needed = self._full(self._next_source()[0]) if self.drop else 1
             over = self.widths and self.position + needed > self.lap_position + rule

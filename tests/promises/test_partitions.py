@@ -79,6 +79,7 @@ class Case:
         self._parts = [part for part in parts if part[2].size]
         self.buckets = [bucket for _, bucket, *_ in self._parts] if with_buckets else None
         self.mix = reference.Mix([part[2] for part in self._parts], self.recipe["seed"], self._spread(shares))
+        self.mix.leaves = [leaf for leaf, *_ in self._parts]
         if epoch:
             self.recipe["epoch"] = self.mix.epoch = rng.randint(30, 90) if epoch == "number" else epoch
         if epoch not in (None, "each_once"):

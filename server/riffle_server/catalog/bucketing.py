@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -29,6 +29,12 @@ def bucket_edges(recipe: Recipe, snapshots: Sequence[Snapshot]) -> tuple[float, 
     lengths, which = np.unique(edges[rows > 0], return_inverse=True)
     rows = np.bincount(which, rows[rows > 0]).astype(np.int64)
     return *choose_edges(lengths, rows, longest.length, buckets.budget, buckets.count), longest.length
+
+
+def leaf_numbers(keys: Iterable[str]) -> tuple[int, ...]:
+    """Numbers the leaves of subsets by their keys, which end in a bucket's range. A checkpoint has only those."""
+    numbers: dict[str, int] = {}
+    return tuple(numbers.setdefault(key.rpartition("/")[0], len(numbers)) for key in keys)
 
 
 def _over_budget(buckets: Buckets, snapshot: Snapshot) -> RecipeError:

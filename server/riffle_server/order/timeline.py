@@ -74,6 +74,7 @@ class Rules:
     whole_steps: bool = False  # with widths: a lap leaves out what would make a short step
     sequential: bool = False  # with each_once: one source after another
     buckets: tuple[int, ...] | None = None  # with widths: sources that have the same number here may share a step
+    leaves: tuple[int, ...] | None = None  # sources that have the same number here are exhausted as one
 
     @property
     def has_laps(self) -> bool:
@@ -216,7 +217,12 @@ class Stretch:
     def _exhausted(self, slot: int) -> np.ndarray:
         if self.epoch == "each_once":
             return (self._given(slot) >= self._goals)[self._active]
-        return (self.drawn_at(slot) >= self._goals)[self._has_weight]
+        owed = (self._goals - self.drawn_at(slot))[self._has_weight]
+        if self.rules.leaves is not None:
+            leaves, totals = np.array(self.rules.leaves)[self._has_weight], np.zeros_like(self._goals)
+            np.add.at(totals, leaves, owed)
+            owed = totals[leaves]
+        return owed <= 0
 
     def phase_from(self, slot: int) -> Phase:
         """The phase that would start at `slot` with the same weights. A lap's last step may be short."""

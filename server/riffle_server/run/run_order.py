@@ -12,6 +12,7 @@ import numpy as np
 
 from riffle import RecipeError
 from riffle.v1 import checkpoint_pb2 as pb
+from riffle_server.catalog.bucketing import leaf_numbers
 from riffle_server.catalog.index import records
 from riffle_server.catalog.leaves import Subset
 from riffle_server.catalog.weights import Shares, Stated
@@ -132,7 +133,9 @@ def rules_for(scanned: ScannedRecipe, geometry: Geometry, seed: int, members: Se
         sum(sizes) if stated == "total" else min(stated, LAST_SLOT // 2) if isinstance(stated, int) else stated
     )
     schedule = tuple((at, for_members(members, shares.weighting)) for at, shares in scanned.schedule)
-    return Rules(seed, sizes, epoch, schedule, widths, bool(widths) and geometry.drop_last, scanned.evaluation, buckets)
+    leaves = leaf_numbers(member.key for member in members) if scanned.recipe.bucket_edges else None
+    whole_steps = bool(widths) and geometry.drop_last
+    return Rules(seed, sizes, epoch, schedule, widths, whole_steps, scanned.evaluation, buckets, leaves)
 
 
 def _widths(scanned: ScannedRecipe, geometry: Geometry, subsets: Sequence[Subset]) -> tuple[int, ...]:

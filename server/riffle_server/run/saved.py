@@ -10,6 +10,7 @@ from typing import cast
 
 from riffle import CheckpointError
 from riffle.v1 import checkpoint_pb2 as pb
+from riffle_server.catalog.bucketing import leaf_numbers
 from riffle_server.catalog.catalog import DataChanged, Pin
 from riffle_server.order.constants import CYCLE, ORDER_VERSION, SOURCE_BITS
 from riffle_server.order.steps import Mark
@@ -94,6 +95,7 @@ def read_checkpoint(message: pb.Checkpoint) -> Saved:
         whole_steps=widths is not None and message.anchor.drop_last,
         sequential=message.evaluation,
         buckets=tuple(each.bucket - 1 for each in sources) if sources[0].bucket else None,
+        leaves=leaf_numbers(each.key for each in sources) if message.bucket_edges else None,
     )
     turns = tuple(each.turn for each in sources) if stored.round_robin else None
     weighting = Weighting(tuple(each.weight for each in sources), turns)
