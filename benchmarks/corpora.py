@@ -23,6 +23,7 @@ FEW_SHARDS, MANY_SHARDS = 2_000, 20_000
 EQUAL_BLOCKS, EQUAL_BLOCK_ROWS = 512, 1000
 CLASSES, CLASS_SHARDS, CLASS_SHARD_ROWS = 100, 32, 32_000
 UTTERANCES = 100_000
+RAW_SHARDS, RAW_SHARD_BYTES, RAW_LARGE_FILES = (2, 20), 64 * 10**6, 4
 
 
 def _sorted_by_label(folder: Path, work: Path) -> None:
@@ -137,6 +138,33 @@ def _utterances(folder: Path, work: Path) -> None:
     pq.write_table(pa.table({"id": np.arange(UTTERANCES), "duration": durations}), folder / "utterances.parquet")
 
 
+def _raw_text(folder: Path, work: Path) -> None:
+    """One `.jsonl.zst` shard of the text, linked into folders of several sizes, and a BPE tokenizer trained on it."""
+    import tokenizers
+    import zstandard
+
+    shard, size, texts = folder / "shard", 0, []
+    tables = (pq.ParquetFile(path) for path in sorted(data_of("text", work).glob("*/*.parquet")))
+    with shard.open("wb") as file, zstandard.ZstdCompressor(write_checksum=True).stream_writer(file) as writer:
+        for batch in (batch for table in tables for batch in table.iter_batches(1000)):
+            size += writer.write("".join(f"{json.dumps(row)}\n" for row in batch.to_pylist()).encode())
+            texts += batch["text"].to_pylist()
+            if file.tell() >= RAW_SHARD_BYTES:
+                break
+    tokenizer, sample = tokenizers.ByteLevelBPETokenizer(), texts[:10_000]
+    tokenizer.train_from_iterator(sample, 32_000, show_progress=False, special_tokens=["<|endoftext|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    sample = texts[::20]
+    tokens = sum(map(len, tokenizer.encode_batch(sample))) * sum(map(len, texts)) // sum(map(len, sample))
+    (folder / "facts.json").write_text(json.dumps({"bytes": size, "tokens": tokens}))
+    with (large := folder / "joined").open("wb") as file:
+        file.writelines([shard.read_bytes()] * -(-(10**9) // RAW_SHARD_BYTES))  # frames that follow each other
+    for name, count, path in [*((str(count), count, shard) for count in RAW_SHARDS), ("large", RAW_LARGE_FILES, large)]:
+        (folder / name).mkdir()
+        for number in range(count):
+            (folder / name / f"{number:05d}.jsonl.zst").hardlink_to(path)
+
+
 CORPORA: dict[str, Callable[[Path, Path], None]] = {
     "sorted-by-label": _sorted_by_label,
     "text-five-times": partial(_linked_text, times=5),
@@ -146,6 +174,7 @@ CORPORA: dict[str, Callable[[Path, Path], None]] = {
     "equal-blocks": _equal_blocks,
     "skewed-classes": _skewed_classes,
     "utterances": _utterances,
+    "raw-text": _raw_text,
     "huge-hdf5": _huge_hdf5,
     "huge-parquet": _huge_parquet,
     "small-hdf5": partial(_small_shards, suffix=".h5"),

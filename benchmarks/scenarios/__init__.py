@@ -18,6 +18,8 @@ SCENARIOS = {
     "s3": Scenario("benchmarks.scenarios.s3:slow_store", needs_peers=True),
     "resume": Scenario("benchmarks.scenarios.starting:far_resume"),
     "cold-start": Scenario("benchmarks.scenarios.starting:cold_start", needs_peers=True),
+    "lazy": Scenario("benchmarks.scenarios.lazy:raw_text", needs_peers=True),
+    "lazy-large": Scenario("benchmarks.scenarios.lazy:large_files", needs_peers=True),
     "consumers": Scenario("benchmarks.scenarios.scaling:many_consumers"),
     "more-data": Scenario("benchmarks.scenarios.scaling:ten_times_the_data"),
     "one-read": Scenario("benchmarks.scenarios.scaling:one_read_for_all_ranks"),

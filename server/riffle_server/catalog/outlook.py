@@ -17,7 +17,7 @@ from riffle_server.catalog.runners.tasks import JsonTask, Progress, ThreadRunner
 from riffle_server.catalog.sampling import spread_over
 from riffle_server.recipe.sizes import format_size
 from riffle_server.recipe.values import Recipe
-from riffle_server.stages.scan import _LOCAL_STAGES
+from riffle_server.stages.scan import stage_with_totals
 from riffle_server.stages.splits import SplitsStage
 from riffle_server.stages.tokenize import TokenizeStage
 from riffle_server.storage.cache.cache import Cache
@@ -98,7 +98,7 @@ def _size(selection: Selection) -> int:
 
 def _needs_all_shards(selection: Selection) -> bool:
     splits = SplitsStage.of(selection.source)
-    return bool(selection.source.stages.keys() - {*_LOCAL_STAGES, "ban", "decode"} or (splits and splits.by == "range"))
+    return bool(stage_with_totals(selection.source) or (splits and splits.by == "range"))
 
 
 def _could_be_lazy(selection: Selection) -> bool:

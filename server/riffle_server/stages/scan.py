@@ -34,12 +34,17 @@ class ScanStage(Stage[str]):
         return {}
 
 
+def stage_with_totals(source: Source) -> str | None:
+    """The key of one that needs all of the source's rows."""
+    stages = resolve_name("riffle_server.stages.registry:STAGES")
+    keys = (each.key for each in stages if issubclass(each, BlockStage) or each.key == "seen")
+    return next((key for key in keys if key in source.stages and key not in _LOCAL_STAGES), None)
+
+
 def _needs_totals(recipe: Recipe, source: Source) -> tuple[str, str] | None:
     """What does, and what to do about it."""
-    stages = resolve_name("riffle_server.stages.registry:STAGES")
-    for key in (each.key for each in stages if issubclass(each, BlockStage) or each.key == "seen"):
-        if key in source.stages and key not in _LOCAL_STAGES:
-            return f"`{key}`", "Remove it"
+    if key := stage_with_totals(source):
+        return f"`{key}`", "Remove it"
     if source.shuffle.window == "all":
         return "`window: all`", "Give the window a size"
     if recipe.epoch != "endless" and not isinstance(recipe.epoch, int):
