@@ -57,10 +57,10 @@ class _Text:
         """From a real run up to there, which is made once."""
 
         def write(folder: Path) -> None:
-            with serve(self.setup(str(shards))) as server:
-                with riffle.Stream(RECIPE_NAME, BATCH, server=server.address) as stream:
-                    stream.seek(int(0.9 * shards * self.facts["tokens"] / BATCH / LENGTH))
-                    (folder / "checkpoint").write_text(stream.checkpoint())
+            setup = self.setup(str(shards))
+            with serve(setup) as server, riffle.Stream(RECIPE_NAME, BATCH, server=server.address) as stream:
+                stream.seek(int(0.9 * shards * self.facts["tokens"] / BATCH / LENGTH))
+                (folder / "checkpoint").write_text(stream.checkpoint())
 
         return (made_once(self.folder / f"at-90-of-{shards}", write) / "checkpoint").read_text()
 
