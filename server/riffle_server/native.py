@@ -66,7 +66,7 @@ def tune_allocators() -> None:
     try:
         # Page faults are dear, so free memory waits for the next blocks, if Arrow can release it near the budget.
         if int(pa.__version__.partition(".")[0]) >= 27:
-            pa.jemalloc_set_decay_ms(10_000)
+            pa.jemalloc_set_decay_ms(60_000)
         pa.set_memory_pool(pa.jemalloc_memory_pool())
     except NotImplementedError:  # not every build of Arrow has it
         pa.set_memory_pool(pa.system_memory_pool())

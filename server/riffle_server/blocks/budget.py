@@ -9,6 +9,8 @@ from riffle_server.order.steps import Mark
 from riffle_server.recipe.sizes import format_size
 from riffle_server.run.run_order import RunOrder
 
+_LEAST_LEAD_BYTES, _MOST_LEAD_BYTES = 32 << 20, 256 << 20
+
 
 @dataclass(frozen=True, slots=True)
 class Budget:
@@ -30,14 +32,16 @@ class Budget:
         return self.memory // 8
 
     @property
-    def prefetch(self) -> int:
-        """How far past its consumers a job's blocks are decoded, in bytes of samples. They count as blocks."""
-        return min(self.memory // 8, 256 << 20)
-
-    @property
     def workers(self) -> int:
         """What worker processes may take. It is the blocks' while they do not."""
         return self.memory // 4
+
+    def lead(self, run_order: RunOrder) -> int:
+        """How far past its consumers a job's blocks are decoded, in bytes of samples. They count as blocks."""
+        if all(snapshot.is_local for snapshot in run_order.scanned_recipe.snapshots):
+            # Blocks enter a window by sixteenths, so this is two of those ahead.
+            return min(self.memory // 8, max(window_bytes(run_order) // 8, _LEAST_LEAD_BYTES), _MOST_LEAD_BYTES)
+        return min(self.memory // 8, _MOST_LEAD_BYTES)
 
     def check_fit(self, run_order: RunOrder, disk: int) -> None:
         scanned_recipe = run_order.scanned_recipe

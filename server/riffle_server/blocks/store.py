@@ -54,6 +54,7 @@ class BlockStore:
         self.limit = self.budget.blocks
         self.used = 0  # bytes of memory
         self.lent = 0  # to large batches on their way, beyond the budget for those
+        self.shared = 0  # steps that were gathered once for all the consumers of a job
         self.loads = 0  # blocks decoded so far
         self._queue = LoadQueue(self._load, self.budget.decoding, lambda: self.is_full)
         self._lock = threading.Lock()
@@ -67,7 +68,7 @@ class BlockStore:
 
     @property
     def room(self) -> int:
-        return self.limit - self.used - self.lent - self._of_workers()
+        return self.limit - self.used - self.lent - self.shared - self._of_workers()
 
     def block_set(self, run_order: RunOrder) -> BlockSet:
         """Raises if the run's columns cannot be joined or its windows cannot be held."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +20,7 @@ from riffle_server.cli.output import json_line, print_lines, print_notes
 from riffle_server.cli.plain import for_json, plain_rows, shortened
 from riffle_server.cli.reading import scan, seed_option, split_option
 from riffle_server.delivery.payload import PayloadReader
-from riffle_server.delivery.producer import PlannedTable, SpanProducer
+from riffle_server.delivery.producer import GatheredTable, SpanProducer
 from riffle_server.delivery.spans import ConsumerId, Span
 from riffle_server.inspect.tokens import as_text, tokenizer_of
 from riffle_server.run.run_order import Geometry, StreamState
@@ -89,7 +90,7 @@ async def _print_samples(store: BlockStore, stream_state: StreamState, left: flo
         producer.close()
 
 
-def _as_received(span: Span, tables: list[PlannedTable]) -> tuple[pa.RecordBatch, list[int], bool]:
+def _as_received(span: Span, tables: Sequence[GatheredTable]) -> tuple[pa.RecordBatch, list[int], bool]:
     """The span's samples as a client would have them, their sources, and whether they end the epoch."""
     (table,) = tables
     print_notes(table.bad_samples)

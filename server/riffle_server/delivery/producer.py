@@ -45,16 +45,20 @@ _STAGING: WeakKeyDictionary[BlockSet, Staging] = WeakKeyDictionary()
 
 
 @dataclass(slots=True)
-class PlannedTable:
-    columns: Columns
+class GatheredTable:
     sources: Ints  # of all its rows, by the numbers of the scanned recipe's leaves
     places: Ints | None  # of the rows that this replica gives, unless it gives all
+    payload: Payload | None = None
+    extents: list[list[Extent]] | None = None  # of each row, if no blocks are needed
+    bad_samples: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True, kw_only=True)
+class PlannedTable(GatheredTable):
+    columns: Columns
     own: OwnSamples
     needs: Needs
-    extents: list[list[Extent]] | None = None  # of each row, if no blocks are needed
     slices: Slices | None = None  # once they are on their way through the sample stages
-    payload: Payload | None = None
-    bad_samples: list[str] = field(default_factory=list)
 
     @property
     def is_gathered(self) -> bool:
@@ -77,11 +81,11 @@ class SpanProducer(Generic[T]):
         run_order: RunOrder,
         mark: Mark,
         consumer_id: ConsumerId,
-        finish: Callable[[Span, list[PlannedTable]], T],
+        finish: Callable[[Span, Sequence[GatheredTable]], T],
         with_origins: bool = False,
     ) -> None:
         self._tables = TableMaker(run_order, with_origins)
-        self._store, self._run_order, self._consumer_id, self._finish = store, run_order, consumer_id, finish
+        self.store, self._run_order, self._consumer_id, self.finish = store, run_order, consumer_id, finish
         self._block_set = store.block_set(run_order)
         if self._block_set not in _IN_PLACE:
             _IN_PLACE[self._block_set] = InPlace(run_order.scanned_recipe, self._block_set.columns)
@@ -116,7 +120,7 @@ class SpanProducer(Generic[T]):
         self._cutter = SpanCutter(self._run_order, self._reservation.head, self._consumer_id, skip, first_steps)
         self._span_steps, self._assignment, self._stages_ahead = span_steps, assignment, stages_ahead
         sharing_blocks = len(assignment.replicas) if assignment and not self._staging else 1
-        self._lead = self._store.budget.prefetch * sharing_blocks if prefetch else 0
+        self._lead = self.store.budget.lead(self._run_order) * sharing_blocks if prefetch else 0
         self._reservation.in_order = prefetch
         self._block_set.reservations.add(self._reservation)
 
@@ -131,6 +135,19 @@ class SpanProducer(Generic[T]):
     async def next(self) -> T:
         self.touch()
         return await self._complete(self._next_plan)
+
+    def reach(self) -> tuple[Mark, int]:
+        """Where the next span starts, and a position that it does not pass. Not for `single_source`."""
+        assert self._cutter
+        if self._plans:
+            return self._plans[0].span.before, self._plans[0].span.after.position
+        return self._cutter.mark, self._cutter.furthest_position
+
+    def pass_over(self) -> Span:
+        """The steps of the next span, whose rows the caller finds elsewhere."""
+        span = self._pop_plan().span if self._plans else self._cut_span(with_samples=False)
+        self._reservation.head = span.before
+        return span
 
     async def fetch(self, positions: Ints) -> T:
         """The samples at any positions from the producer's start on, as one table."""
@@ -149,7 +166,7 @@ class SpanProducer(Generic[T]):
             plan = next_plan()
             self._gather_what_is_there(plan)
             if all(table.payload for table in plan.tables):
-                return plan, [self._finish(plan.span, plan.tables)]
+                return plan, [self.finish(plan.span, plan.tables)]
             if self._lead:  # there is time, and storage should not idle once these blocks have come
                 self._plan_ahead(_MOST_PLANS)
             return plan, []
@@ -159,11 +176,12 @@ class SpanProducer(Generic[T]):
         if finished:
             return finished[0]
         for table in plan.tables:
-            if not table.is_gathered and self._store.is_full:
+            end = plan.span.after if table is plan.tables[-1] else None
+            if not table.is_gathered and self.store.is_full:
                 async with self._block_set.when_full:
-                    await self._load_and_gather(table)
+                    await self._load_and_gather(table, end)
             elif not table.is_gathered:
-                await self._load_and_gather(table)
+                await self._load_and_gather(table, end)
         if self._stages_ahead and self._plans:
             await self._in_thread(partial(self._gather_what_is_there, self._plans[0]))
         for table in plan.tables:
@@ -171,7 +189,7 @@ class SpanProducer(Generic[T]):
                 slices = [await asyncio.wrap_future(each) for each in table.slices]
                 table.bad_samples = [problem for each in slices for problem in each.bad.values()]
                 table.payload = await self._in_thread(partial(self._tables.from_stages, table.own, slices))
-        return await self._in_thread(lambda: self._finish(plan.span, plan.tables))
+        return await self._in_thread(lambda: self.finish(plan.span, plan.tables))
 
     def _gather_what_is_there(self, plan: _Plan) -> None:
         for table in plan.tables:
@@ -182,6 +200,9 @@ class SpanProducer(Generic[T]):
 
     def _next_plan(self) -> _Plan:
         self._plan_ahead(_PLANS_AT_ONCE, not self._plans)
+        return self._pop_plan()
+
+    def _pop_plan(self) -> _Plan:
         plan = self._plans.popleft()
         self._planned_bytes -= plan.size
         self._reservation.head = plan.span.before
@@ -205,9 +226,9 @@ class SpanProducer(Generic[T]):
                 if table.extents:
                     announce(table.extents)
                 else:
-                    self._store.prefetch(self._block_set, table.needs.keys)
+                    self.store.prefetch(self._block_set, table.needs.keys)
 
-    def _cut(self) -> _Plan:
+    def _cut_span(self, with_samples: bool) -> Span:
         cutter = self._cutter
         assert cutter
         if cutter.mark.phase is not self._sample_bytes[0]:
@@ -215,8 +236,12 @@ class SpanProducer(Generic[T]):
         # Spans were sized for the first phase. In one with larger samples they hold fewer steps.
         sample_bytes = self._sample_bytes[1]
         cutter.span_steps = min(cutter.span_steps, max(1, self._span_steps * self._first_sample_bytes // sample_bytes))
-        span = cutter.next()
+        span = cutter.next(with_samples)
         cutter.span_steps, self._reservation.tail = self._span_steps, cutter.mark
+        return span
+
+    def _cut(self) -> _Plan:
+        span, sample_bytes = self._cut_span(with_samples=True), self._sample_bytes[1]
         positions = int(span.steps.rows.sum()) * self._consumer_id.world_size * self._consumer_id.workers
         # Tiny samples count for more, so that the lead stays within the positions that the order keeps.
         size = positions * max(sample_bytes, self._lead // (2 * MAX_SPAN_POSITIONS))
@@ -235,7 +260,7 @@ class SpanProducer(Generic[T]):
             samples, positions = samples.take(places), None if positions is None else positions[places]
         own = OwnSamples(sources if places is None else sources[places], samples.addresses, positions)
         needs = self._block_set.needs(self._run_order, samples)
-        table = PlannedTable(self._block_set.columns[sources[0]], leaves, places, own, needs)
+        table = PlannedTable(leaves, places, columns=self._block_set.columns[sources[0]], own=own, needs=needs)
         if self._in_place and self._tables.may_stay_in_files(own):
             table.extents = self._in_place.rows(samples.addresses)
         return table
@@ -256,21 +281,37 @@ class SpanProducer(Generic[T]):
         else:
             table.payload = self._tables.from_blocks(table.columns, table.own, Picked(blocks, which, rows))
 
-    async def _load_and_gather(self, table: PlannedTable) -> None:
+    async def _load_and_gather(self, table: PlannedTable, end: Mark | None) -> None:
+        """`end` is that of the span, if no other table of it is left to gather."""
         keys, which, rows = table.needs
         blocks = list(map(self._block_set.blocks.get, keys))
-        groups = self._groups([index for index, block in enumerate(blocks) if block is None], keys)
+
+        async def keep_only_wanted_rows(group: list[int]) -> None:
+            chosen = np.flatnonzero(np.isin(which, group))
+            whole, places = [cast(Block, blocks[index]) for index in group], np.searchsorted(group, which[chosen])
+            stored = self._tables.stored(table.columns, table.own)
+            extract = Block(
+                table.columns, [await self._in_thread(partial(gather, stored, whole, places, rows[chosen]))]
+            )
+            rows[chosen] = np.arange(len(chosen))
+            for index in group:
+                blocks[index] = extract
+
+        missing = [index for index, block in enumerate(blocks) if block is None]
+        groups = self._groups(missing, keys)
+        is_long_wait = 0 < self._lead < sum(self._block_set.estimate(keys[index]) for index in missing)
+        if end and is_long_wait and len(missing) < len(keys) and not self._block_set.has_mapped_blocks:
+            # Where a pass ends, a span needs its last window and the next one's first. They need not be held together.
+            await keep_only_wanted_rows([index for index, block in enumerate(blocks) if block])
+            self._reservation.head = end
         for group in groups:
-            loaded = await self._store.get(self._block_set, [keys[index] for index in group])
-            self.touch()
-            if len(groups) > 1:  # too many to hold if the store has no room: keep only the wanted rows of each group
-                chosen = np.flatnonzero(np.isin(which, group))
-                places = np.searchsorted(group, which[chosen])
-                stored = self._tables.stored(table.columns, table.own)
-                extract = await self._in_thread(partial(gather, stored, loaded, places, rows[chosen]))
-                loaded, rows[chosen] = [Block(table.columns, [extract])] * len(group), np.arange(len(chosen))
-            for index, block in zip(group, loaded, strict=True):
+            for index, block in zip(
+                group, await self.store.get(self._block_set, [keys[n] for n in group]), strict=True
+            ):
                 blocks[index] = block
+            self.touch()
+            if len(groups) > 1:  # too many to hold if the store has no room
+                await keep_only_wanted_rows(group)
         await self._in_thread(lambda: self._gather(table, cast(list[Block], blocks)))
 
     def _groups(self, indexes: list[int], keys: list[int]) -> list[list[int]]:
@@ -280,7 +321,7 @@ class SpanProducer(Generic[T]):
             size = self._block_set.estimate(keys[index])
             if size > room:
                 groups.append([])
-                room = self._store.budget.blocks // 4
+                room = self.store.budget.blocks // 4
             groups[-1].append(index)
             room -= size
         return groups

@@ -61,14 +61,20 @@ class SpanCutter:
         self.span_steps = span_steps  # the most in the next span
         self.mark, self._skip = mark, skip
 
-    def next(self) -> Span:
+    @property
+    def furthest_position(self) -> int:
+        """The next span does not pass it, if all steps are equally large."""
+        steps = self._skip + (self.span_steps - 1) * self._consumer_id.workers + 1
+        return self.mark.position + steps * self._run_order.steps.global_batch
+
+    def next(self, with_samples: bool = True) -> Span:
         with within_reach():
-            span = self._cut()
+            span = self._cut(with_samples)
         self.mark = span.after
         self._skip = self._consumer_id.worker if span.ends_epoch else self._consumer_id.workers - 1
         return span
 
-    def _cut(self) -> Span:
+    def _cut(self, with_samples: bool) -> Span:
         run_order, mark, stride = self._run_order, self.mark, self._consumer_id.workers
         left = run_order.steps.left(mark)
         if self._skip >= left:
@@ -82,8 +88,11 @@ class SpanCutter:
             mark = run_order.lazy.counted(mark)
             offsets = self._in_same_rounds(mark, offsets)
         after, ends_epoch = run_order.advance(mark, int(offsets[-1]) + 1)
-        lay_out = self._one_source_each if run_order.steps.single_source else self._mixed
-        steps, tables = lay_out(mark, offsets)
+        if run_order.steps.single_source:
+            steps, tables = self._one_source_each(mark, offsets)
+        else:
+            steps = self._mixed(mark, offsets)
+            tables = [run_order.order.samples(mark.phase, _positions(steps))] if with_samples else []
         tables = [run_order.lazy.located(mark, each) for each in tables]
         return Span(mark, run_order.lazy.counted(after), ends_epoch, steps, tables)
 
@@ -93,12 +102,11 @@ class SpanCutter:
         first = lazy.counted(advance(mark, 1))
         return offsets[: bisect_left(offsets, True, key=lambda at: lazy.has_left(first, advance(mark, int(at) + 1)))]
 
-    def _mixed(self, mark: Mark, offsets: Ints) -> tuple[StepTable, list[Samples]]:
+    def _mixed(self, mark: Mark, offsets: Ints) -> StepTable:
         size = self._run_order.steps.global_batch
         starts = mark.position + offsets * size
         counts = np.minimum(size, self._run_order.steps.epoch_end(mark) - starts)
-        steps = self._own_part(starts, counts, size, np.empty(0, np.int64))
-        return steps, [self._run_order.order.samples(mark.phase, _positions(steps))]
+        return self._own_part(starts, counts, size, np.empty(0, np.int64))
 
     def _one_source_each(self, mark: Mark, offsets: Ints) -> tuple[StepTable, list[Samples]]:
         order = self._run_order.order

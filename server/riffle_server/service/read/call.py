@@ -20,6 +20,7 @@ from riffle_server.catalog.lazy.waiting import once_counted
 from riffle_server.catalog.runners.tasks import Progress
 from riffle_server.delivery.producer import SpanProducer
 from riffle_server.delivery.replicas import ReplicaAssignment
+from riffle_server.delivery.sharing import SMALL_SPAN_BYTES, Reading, SharingProducer, can_share
 from riffle_server.delivery.spans import ConsumerId
 from riffle_server.order.keys import key
 from riffle_server.recipe.values import Recipe
@@ -39,6 +40,7 @@ from riffle_server.service.state import ServerState
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+_Producer = SpanProducer[Delivery] | SharingProducer[Delivery]
 _NAMED_BAD_SAMPLES = 100  # to a client. Later ones are reported whenever their count has doubled
 _OPEN_SECONDS = 30  # for which a call may stay silent before its Open
 _CACHE_IS_FULL = (
@@ -64,7 +66,7 @@ class ReadCall:
         self._recipe = pb.RecipeRef()
         self._consumer: Consumer | None = None
         self._bad_samples = 0
-        self._producer: SpanProducer[Delivery] | None = None
+        self._producer: _Producer | None = None
 
     async def run(self) -> None:
         try:
@@ -170,8 +172,12 @@ class ReadCall:
         consumer.reading = isinstance(event, pb.Start) and not event.once
         consumer.passing, consumer.heard_at = not consumer.reading, time.time()
         if isinstance(event, pb.Start):
-            self._start(producer, window.as_started(event.span_steps, bool(slots) and event.shared_memory), event)
-            return await self._send_spans(consumer, producer, packager)
+            window = window.as_started(event.span_steps, bool(slots) and event.shared_memory)
+            replicas = tuple(event.replicas)
+            assignment = ReplicaAssignment(state.replica, replicas) if len(replicas) > 1 else None
+            reading = Reading(job, run_order, assignment, with_origins, consumer_id.world_size * consumer_id.workers)
+            self._producer = self._start(producer, window, event, reading, consumer_id.workers)
+            return await self._send_spans(consumer, self._producer, packager)
         producer.start(0, 1, prefetch=False)
         while isinstance(event, pb.Fetch):
             fetching = producer.fetch(mark.position + np.array(event.indexes, np.int64))
@@ -224,13 +230,20 @@ class ReadCall:
         self._cleanup.callback(slots.withdraw_offer)
         return slots
 
-    def _start(self, producer: SpanProducer[Delivery], window: FlowWindow, start: pb.Start) -> None:
-        self._state.run_ahead.reserve(window)
-        self._cleanup.callback(self._state.run_ahead.release, window)
-        assignment = ReplicaAssignment(self._state.replica, tuple(start.replicas)) if len(start.replicas) > 1 else None
-        producer.start(start.skip, window.span_steps, assignment, not start.once, bool(window.staged))
+    def _start(
+        self, own: SpanProducer[Delivery], window: FlowWindow, start: pb.Start, reading: Reading, workers: int
+    ) -> _Producer:
+        run_ahead = self._state.run_ahead
+        run_ahead.reserve(window)
+        self._cleanup.callback(run_ahead.release, window)
+        own.start(start.skip, window.span_steps, reading.assignment, not start.once, bool(window.staged))
+        if start.once or window.span_bytes > SMALL_SPAN_BYTES or not can_share(reading.run_order):
+            return own
+        sharing = SharingProducer(own, run_ahead.job_spans, reading, window.span_bytes, window.span_steps * workers)
+        self._cleanup.callback(sharing.close)
+        return sharing
 
-    async def _send_spans(self, consumer: Consumer, producer: SpanProducer[Delivery], packager: Packager) -> None:
+    async def _send_spans(self, consumer: Consumer, producer: _Producer, packager: Packager) -> None:
         gathering: asyncio.Future[Delivery] | None = None
         warns = not consumer.consumer_id.rank and not consumer.consumer_id.worker
         # What lazy sources meet in mid-run, such as damage that is skipped, and how much of it has been sent.

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import io
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from riffle._wire.frames import data_header
 from riffle.v1 import checkpoint_pb2
 from riffle.v1 import riffle_pb2 as pb
 from riffle_server.delivery.payload import PayloadReader
-from riffle_server.delivery.producer import GATHERERS, PlannedTable
+from riffle_server.delivery.producer import GATHERERS, GatheredTable
 from riffle_server.delivery.spans import Span
 from riffle_server.order.steps import Mark
 from riffle_server.run.run_order import StreamState
@@ -49,7 +50,7 @@ class Packager:
         self._slots = slots
         self.slot: int | None = None  # the offset in shared memory that the next span may take
 
-    def package(self, span: Span, tables: list[PlannedTable]) -> Delivery:
+    def package(self, span: Span, tables: Sequence[GatheredTable]) -> Delivery:
         steps, after = span.steps, span.after
         message = pb.Span(
             first_step=span.before.step,
@@ -69,7 +70,10 @@ class Packager:
             size = sum(map(len, table.payload or []))
             message.tables.add(size=size, sources=table.sources.astype("<u4").tobytes(), places=places)
         payload = PayloadReader((part for table in tables for part in table.payload or []), GATHERERS)
-        size, samples = payload.left, sum(len(table.needs.rows) for table in tables)
+        size, samples = (
+            payload.left,
+            sum(len(table.sources if table.places is None else table.places) for table in tables),
+        )
         if self._slots and self.slot is not None and 0 < size <= len(memory := self._slots.slot(self.slot)):
             payload.read_into(memory[:size])
             message.shared_offset = self.slot

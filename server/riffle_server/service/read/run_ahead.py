@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from riffle import RecipeError, Unavailable
 from riffle_server.blocks.budget import mean_sample_bytes
 from riffle_server.blocks.store import BlockStore
+from riffle_server.delivery.sharing import JobSpans, Reading
 from riffle_server.delivery.spans import ConsumerId
 from riffle_server.order.samples import MAX_SPAN_POSITIONS
 from riffle_server.recipe.sizes import format_size
@@ -60,6 +61,7 @@ class RunAhead:
     def __init__(self, blocks: BlockStore) -> None:
         self._budget, self._blocks = blocks.budget, blocks
         self.reserved = 0
+        self.job_spans: dict[Reading, JobSpans] = {}
         self._offered = 0
 
     def flow_window(self, stream: StreamState, consumer_id: ConsumerId, may_share_memory: bool) -> FlowWindow:
