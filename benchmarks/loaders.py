@@ -43,10 +43,13 @@ class Loader:
         return f"{self.workload}/{self.name}"
 
 
-def _riffle(workload: str, *, over_tcp: bool = True) -> list[Loader]:
+def _riffle(workload: str) -> list[Loader]:
     riffle = Loader(workload, "riffle", kind="riffle", workers=(0,))
-    tcp = [replace(riffle, name="riffle-tcp", tcp=True)] if over_tcp else []
-    return [riffle, *tcp, replace(riffle, name="riffle-all-cached", reread=False)]
+    return [
+        riffle,
+        replace(riffle, name="riffle-tcp", tcp=True),
+        replace(riffle, name="riffle-all-cached", reread=False),
+    ]
 
 
 def _with_and_without_workers(loader: Loader) -> list[Loader]:
@@ -65,7 +68,7 @@ LOADERS = (
     Loader("text", "grain", "grain:text", converts=True),
     Loader("text", "zephon", "zephon:text", workers=(0,)),
     Loader("text", "mosaic", "mosaic:text", converts=True),
-    *_riffle("tokens", over_tcp=False),
+    *_riffle("tokens"),
     Loader("tokens", "floor", "floors:tokens", "floor", (0,)),
     Loader("tokens", "floor-documents-shuffled", "floors:tokens_by_document", "floor", (0,)),
     Loader("tokens", "memmap-torchdata", "pytorch:tokens", "floor"),

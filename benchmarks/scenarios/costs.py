@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -45,20 +46,31 @@ async def _memory_with_few_and_all(server: Server) -> list[int]:
     return memory
 
 
-def costs(run: Run) -> Iterator[Figure]:
+class Costs(NamedTuple):
+    """In the server's CPU seconds."""
+
+    gigabyte: float
+    span: float
+    detail: str
+
+
+def byte_and_span_costs(setup: Setup) -> Costs:
     """Two sizes of span give two equations: CPU time = gigabytes * one cost + spans * the other."""
-    warm_page_cache(data := data_of("tokens", run.work))
-    setup, measured = Setup(recipe_for("tokens", data), tcp=True), []
+    measured = []
     for span_steps in SPAN_STEPS:
         with serve(setup) as server:
             measured.append(asyncio.run(_stream(server, span_steps)))
     seconds, amounts = np.array(measured)[:, 0], np.array(measured)[:, 1:]
-    for_gigabyte, for_span = np.linalg.solve(amounts, seconds).tolist()
     detail = "; ".join(f"{cpu:.2f} s for {size:.2f} GB in {spans:,.0f} spans" for cpu, size, spans in measured)
-    yield Figure(
-        "cost: server CPU s for each GB of packed uint16 tokens, read and sent over TCP", for_gigabyte, detail=detail
-    )
-    yield Figure("cost: server CPU ms for each span", for_span * 1000, detail="from the same two measurements")
+    return Costs(*np.linalg.solve(amounts, seconds).tolist(), detail)
+
+
+def costs(run: Run) -> Iterator[Figure]:
+    warm_page_cache(data := data_of("tokens", run.work))
+    found = byte_and_span_costs(setup := Setup(recipe_for("tokens", data), tcp=True))
+    name = "cost: server CPU s for each GB of packed uint16 tokens, read and sent over TCP"
+    yield Figure(name, found.gigabyte, detail=found.detail)
+    yield Figure("cost: server CPU ms for each span", found.span * 1000, detail="from the same two measurements")
 
     (order,) = measure([order_contender(10)], run.timing.halved())
     yield Figure("cost: CPU ns for each position ordered", order.cpu_cost * 1000, detail="10 sources")

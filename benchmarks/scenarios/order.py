@@ -5,14 +5,16 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
 import riffle
 from benchmarks.corpora import MANY_SOURCES, corpus
 from benchmarks.loaders import BY_KEY, contender, riffle_contender
 from benchmarks.measuring import Contender, measure, warm_page_cache
+from benchmarks.processes import Failed
 from benchmarks.results import Figure, Run
 from benchmarks.servers import Setup, serve
-from benchmarks.workloads import RECIPE_NAME, TEXT, data_of, recipe_for
+from benchmarks.workloads import RECIPE_NAME, TEXT, TEXT_ROWS, data_of, recipe_for
 
 FAR_POSITION = 10**12  # a checkpoint's numbers take more bytes late in a run
 
@@ -51,3 +53,25 @@ def many_sources(run: Run) -> Iterator[Figure]:
         few, many = measure([riffle_contender("text", one) for one in (Setup(three), setup)], run.timing)
     detail = f"{many.rate:,.0f} and {few.rate:,.0f} a second"
     yield Figure(f"{name}: rate over 3 sources of the same rows", many.rate / few.rate, "at least", 0.5, detail)
+
+
+def _epoch_seconds(setup: Setup) -> float:
+    """The server's CPU time for one epoch, once the stream is open."""
+    with serve(setup) as server, riffle.Stream(RECIPE_NAME, TEXT.batch_size, server=server.address) as stream:
+        before, samples = server.program.cpu_seconds(), sum(len(batch["id"]) for batch in stream)
+        if samples != TEXT_ROWS:
+            raise Failed(f"an epoch had {samples:,} samples")
+        return server.program.cpu_seconds() - before
+
+
+def each_once(run: Run) -> Iterator[Figure]:
+    """Under `each_once` every source that runs out begins a new phase. The weights differ, so they do so one by one."""
+    warm_page_cache(folder := corpus("text-in-small-shards", run.work))
+    paths = enumerate(sorted(folder.glob("*/*")), 1)
+    sources = [{"name": f"s{number}", "path": str(path), "weight": MANY_SOURCES + number} for number, path in paths]
+    with tempfile.TemporaryDirectory() as home:
+        setups = [Setup({"sources": sources, **keys}, (), home=Path(home)) for keys in ({"epoch": "each_once"}, {})]
+        rounds = [list(map(_epoch_seconds, setups)) for _ in range(run.timing.rounds)]
+    once, default = map(median, zip(*rounds, strict=True))
+    name = f"{MANY_SOURCES:,} sources: server CPU time of `each_once` over the default epoch's"
+    yield Figure(name, once / default, "at most", 2, f"{once:.1f} and {default:.1f} s")

@@ -100,4 +100,4 @@ def replicas(run: Run) -> Iterator[Figure]:
         raise Failed(f"one server read {alone / 1e6:.1f} MB a second, so its link was not what limited it")
     detail = f"{together / 1e6:.1f} and {alone / 1e6:.1f} MB a second, on links of {LINK_BYTES_PER_SECOND / 1e6:g}"
     detail += "; the replicas read " + ", ".join(f"{share:.0%}" for share in shares) + " of the data"
-    yield Figure(f"{REPLICAS} replicas with capped links: rate over one's", together / alone, "at least", 3.2, detail)
+    yield Figure(f"{REPLICAS} replicas with capped links: rate over one's", together / alone, "at least", 3.6, detail)

@@ -25,7 +25,7 @@ def many_consumers(run: Run) -> Iterator[Figure]:
 
     one, many = measure([job(1, processes=1), job(64, processes=4)], run.timing)
     detail = f"{many.rate:,.0f} and {one.rate:,.0f} a second"
-    yield Figure("64 consumers of one job: rate over one consumer's", many.rate / one.rate, "at least", 0.6, detail)
+    yield Figure("64 consumers of one job: rate over one consumer's", many.rate / one.rate, "at least", 0.8, detail)
 
 
 def ten_times_the_data(run: Run) -> Iterator[Figure]:

@@ -34,5 +34,5 @@ def waiting_for_tensors(run: Run) -> Iterator[Figure]:
         raise Failed(f"expected tensors of {BATCH_SIZE} x {SEQUENCE_LENGTH}, but got {tensors}")
     detail = f"{getting / steps * 1000:.2f} ms for {len(tensors)} tensors, over {steps} steps"
     yield Figure(
-        "a loop with steps of 20 ms: time spent getting tensors, %", 100 * getting / elapsed, "under", 2, detail
+        "a loop with steps of 20 ms: time spent getting tensors, %", 100 * getting / elapsed, "at most", 1, detail
     )
