@@ -15,9 +15,15 @@ _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 def set_up_logs(level: int) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(LineFormatter(as_json=not sys.stderr.isatty()))
+    handler.addFilter(_is_news)
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("riffle_server").setLevel(level)
     logging.captureWarnings(True)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """gRPC logs an error if a client hangs up just as its call ends. Clients do that whenever they seek or close."""
+    return not (record.name.startswith("grpc.") and str(record.msg).startswith("ExecuteBatchError raised in core"))
 
 
 def printable(text: str) -> str:
