@@ -27,6 +27,7 @@ from riffle_server.run.run_order import Geometry, StreamState
 from riffle_server.run.seeker import Seeker
 from riffle_server.service.access.recipes import recipe_at
 from riffle_server.service.state import Resources
+from riffle_server.stages.scan import ScanStage
 from riffle_server.stages.tokenize import TokenizeStage
 
 _SPAN_BYTES = 1 << 20
@@ -60,7 +61,10 @@ def peek(
     """
     parsed, catalog = recipe_at(recipe), resources.catalog()
     if everything and parsed.epoch == "endless":
-        parsed = replace(parsed, epoch="each_once")
+        if any(map(ScanStage.of, parsed.sources)):
+            in_order = True  # a lazy order has no end, and an evaluation scans in full
+        else:
+            parsed = replace(parsed, epoch="each_once")
     stream_state = Seeker(scan(catalog, parsed, split, in_order)).start(Geometry(), seed)
     shorten = sys.stdout.isatty() and not full
     has_chat = any((tokenize := TokenizeStage.of(source)) and tokenize.chat for source in parsed.sources)
@@ -73,8 +77,8 @@ async def _print_samples(store: BlockStore, stream_state: StreamState, left: flo
     tokenizers = [tokenizer_of(snapshot) if text else None for snapshot in run_order.scanned_recipe.snapshots]
     pack = run_order.scanned_recipe.recipe.pack
 
-    def line(row: dict[str, Any], source: int) -> str:
-        tokenizer = tokenizers[source]
+    def line(row: dict[str, Any], leaf: int) -> str:
+        tokenizer = tokenizers[run_order.scanned_recipe.leaves[leaf].source]
         texts = as_text(row, tokenizer, bool(pack and pack.shift)) if tokenizer else {}
         return _line(texts | (shortened(row) if shorten else row))
 

@@ -148,3 +148,21 @@ def test_long_values_are_shortened_only_on_a_terminal(tmp_path, monkeypatch):
             "short": [{"a": "b"}],
             "data": "A" * 32 + "... (30 bytes)",
         }
+
+
+def test_members_of_a_partition_are_shown_with_the_tokenizer_of_their_source(tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    sources = []
+    for word in ("a", "b"):
+        model = {"type": "BPE", "vocab": {"</s>": 0, word: 1}, "merges": []}
+        tokenizer = str(tmp_path / f"{word}.json")
+        tokenizers.Tokenizer.from_str(json.dumps({"version": "1.0", "model": model})).save(tokenizer)
+        (path := tmp_path / f"{word}.csv").write_text(f"text,lang\n{word},en\n{word},de\n")
+        sources.append({"path": str(path), "partition": {"by": "lang"}, "tokenize": {"tokenizer": tokenizer}})
+
+    rows = json_lines("peek", write_recipe(tmp_path / "mix.yaml", {"sources": sources}), "--in-order", "--text")
+    assert [row["input_ids_text"] for row in rows] == ["a", "a", "b", "b"]
+
+
+def test_all_gives_each_sample_of_a_lazy_recipe_once(tmp_path):
+    assert json_lines("peek", recipe_with(tmp_path, scan="lazy"), "--all") == A_THEN_B
