@@ -126,6 +126,25 @@ def test_bytes_may_lie_in_a_tar_a_struct_or_the_hubs_image_column(tmp_path):
         np.testing.assert_array_equal(first_batch(source, decode={column: WHOLE})[column][0], quarters())
 
 
+def test_bytes_may_be_arrays_of_uint8_as_in_hdf5_but_pixels_are_refused(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    files = [image_file(coordinates(blue, 8, 8 + blue)) for blue in range(6)]
+    padded = np.array([list(file.ljust(300, b"\0")) for file in files], np.uint8)
+    with h5py.File(path := str(tmp_path / "episode.h5"), "w") as file:
+        file["padded"], file["cameras"] = padded, np.stack([padded, padded[::-1]], axis=1)
+        file["opaque"], file["pixels"] = padded.view("V300")[:, 0], np.zeros((6, 8, 8, 3), np.uint8)
+        file.create_dataset("ragged", 6, h5py.vlen_dtype(np.uint8))[:] = [np.frombuffer(each, "u1") for each in files]
+    small = {"image": {"size": 2}}
+    batch = first_batch(path, decode=dict.fromkeys(["padded", "opaque", "ragged", "cameras"], small))
+    for name in ("padded", "opaque", "ragged"):
+        assert batch[name][:, 0, 0, 2].tolist() == list(range(6)), name
+    assert batch["cameras"][:, :, 0, 0, 2].tolist() == [[blue, 5 - blue] for blue in range(6)]
+    some = decoded(tmp_path, pa.array([None, list(files[1]), None, list(files[2])], pa.list_(pa.uint8())), WHOLE)
+    assert [each if each is None else each.shape[1] for each in some] == [None, 9, None, 10]
+    with pytest.raises(RecipeError, match="not files' bytes"):
+        first_batch(path, decode={"pixels": small})
+
+
 def test_nulls_stay_nulls(tmp_path):
     files = [None, image_file(PLAIN)]
     assert decoded(tmp_path, files, WHOLE)[0] is None

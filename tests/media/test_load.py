@@ -159,6 +159,12 @@ def test_paths_may_come_from_a_template_a_field_a_list_or_the_hubs_struct(tmp_pa
     }
 
 
+def test_a_template_makes_paths_of_bytes_as_tfrecord_stores_them(tmp_path):
+    write(tmp_path / "é", b"one")
+    source = {"path": write_table(tmp_path / "rows.parquet", name=["é".encode()]), "template": {"file": "{name}"}}
+    assert first_batch(source | {"load": {"x": "file"}})["x"] == [b"one"]
+
+
 def test_a_loaded_column_shares_batches_with_one_that_is_stored(tmp_path):
     write(tmp_path / "a", b"loaded")
     sources = [manifest(tmp_path / "m.jsonl", ["a"]), write_table(tmp_path / "b.parquet", x=[b"a"])]

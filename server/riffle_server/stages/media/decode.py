@@ -20,6 +20,7 @@ from riffle_server.stages.fields import find_field
 from riffle_server.stages.media.lists import (
     BYTES,
     TEXT,
+    as_binary,
     is_file_struct,
     is_present,
     item_type,
@@ -92,6 +93,7 @@ class DecodeStage(SampleStage[Decode]):
         return samples
 
     def _decode(self, samples: SampleBatch, name: str, column: pa.Array) -> SampleBatch:
+        column = as_binary(column)
         decoders, (items, rows) = self._decoders[name], items_of(column)
         contents = struct_field(items, "bytes") if is_file_struct(items.type) else items.cast(pa.large_binary())
         if is_file_struct(items.type):
@@ -127,8 +129,9 @@ def _check(source: Source, name: str, decoder: Decoder, kind: pa.DataType | None
         raise RecipeError(
             f'{place}: decoding {decoder.noun} needs an extra on the server: pip install "riffle-data[{decoder.extra}]"'
         )
-    if kind is not None and not (item_type(kind) in (*BYTES, pa.null()) or is_file_struct(item_type(kind))):
-        fix = f"If those are paths, add `load: {{{name}: {name}}}`." if item_type(kind) in TEXT else "Name another."
+    item = item_type(as_binary(pa.nulls(0, kind)).type)
+    if not (item in (*BYTES, pa.null()) or is_file_struct(item)):
+        fix = f"If those are paths, add `load: {{{name}: {name}}}`." if item in TEXT else "Name another."
         raise RecipeError(f'{place}: column {name!r} of source "{source.name}" holds {kind}, not files\' bytes. {fix}')
 
 

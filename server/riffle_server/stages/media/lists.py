@@ -12,6 +12,7 @@ from riffle_server.stages.rows import Mask
 
 BYTES = (pa.binary(), pa.large_binary())
 TEXT = (pa.string(), pa.large_string())
+_MOST_CHANNELS = 4  # so short an array of uint8 is a pixel, not a file
 
 
 def item_type(kind: pa.DataType) -> pa.DataType:
@@ -47,9 +48,24 @@ def items_of(column: pa.Array) -> tuple[pa.Array, Ints]:
 
 def with_items(column: pa.Array, items: pa.Array) -> pa.Array:
     """The column's lists, around other items."""
-    if not is_list(column.type):
-        return items
-    values, mask = with_items(_values(column), items), column.is_null() if column.null_count else None
+    return _with_values(column, with_items(_values(column), items)) if is_list(column.type) else items
+
+
+def as_binary(column: pa.Array) -> pa.Array:
+    """HDF5, NumPy and Zarr hold a file as an array of uint8, or as bytes of a fixed length. Other items stay."""
+    kind = column.type
+    if not is_list(kind):
+        return column.cast(pa.large_binary()) if pa.types.is_fixed_size_binary(kind) else column
+    values = _values(column)
+    if values.type != pa.uint8() or (pa.types.is_fixed_size_list(kind) and kind.list_size <= _MOST_CHANNELS):
+        return _with_values(column, as_binary(values))
+    offsets = as_array(np.concatenate([[0], np.cumsum(_lengths(column))]) + values.offset)
+    buffers = [column.is_valid().buffers()[1], offsets.buffers()[1], values.buffers()[1] or pa.py_buffer(b"")]
+    return pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
+
+
+def _with_values(column: pa.Array, values: pa.Array) -> pa.Array:
+    mask = column.is_null() if column.null_count else None
     if pa.types.is_fixed_size_list(column.type):
         return pa.FixedSizeListArray.from_arrays(values, column.type.list_size, mask=mask)
     offsets = np.concatenate([[0], np.cumsum(_lengths(column))])
