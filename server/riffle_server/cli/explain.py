@@ -14,6 +14,7 @@ import numpy as np
 from click.core import ParameterSource
 
 from riffle import RecipeError
+from riffle_server.catalog.lazy.extents import is_plain
 from riffle_server.cli.checkpoints import HELP, accepting_no_change, read_given, scan_as_it_was
 from riffle_server.cli.options import with_resources
 from riffle_server.cli.output import json_line, print_lines, print_notes, table
@@ -144,6 +145,12 @@ def _where_seen(
 
 def _rows_named(scanned: ScannedRecipe, name: str, number: int) -> list[Row]:
     """In the shard with that path, or else in all whose paths end with `name`."""
+    for source, snapshot in scanned.lazy.items():
+        if any(each.file.path.endswith(f"/{name}") or each.file.path in _whole(name) for each in snapshot.listed):
+            raise RecipeError(
+                f'{name} is a shard of "{scanned.sources[source].name}", which has `scan: lazy`, so no index says '
+                "where its rows are drawn. Print --positions or --steps with --json, and search that."
+            )
     if in_files := [
         Row(source, *map(int, shards_and_rows(each)))
         for source, loose in scanned.loose_files.items()
@@ -156,14 +163,19 @@ def _rows_named(scanned: ScannedRecipe, name: str, number: int) -> list[Row]:
         for index, each in enumerate(snapshot.reader.shards)
     ]
     spellings = name, f"{name.removesuffix('.bin')}.idx"  # a Megatron pair is listed under its index
-    whole = {*spellings, *map(os.path.abspath, spellings)}  # resolving would follow links
+    whole = _whole(*spellings)
     ends = tuple(f"/{spelling}" for spelling in spellings)
     named = [each for each in shards if each[1] in whole] or [each for each in shards if each[1].endswith(ends)]
     if not named:
-        raise RecipeError(f'split "{scanned.split}" has no shard {name!r}. Give a name or path such as {shards[0][1]}.')
+        example = scanned.snapshots[0].listed[0].file.path
+        raise RecipeError(f'split "{scanned.split}" has no shard {name!r}. Give a name or path such as {example}.')
     if number >= (rows := max(rows for _, _, rows in named)):
         raise RecipeError(f"{name} has {rows:,} rows, counted from 0, so there is no row {number:,}.")
     return [row for row, _, rows in named if number < rows]
+
+
+def _whole(*paths: str) -> set[str]:
+    return {*paths, *map(os.path.abspath, paths)}  # resolving would follow links
 
 
 def _records(
@@ -175,7 +187,7 @@ def _records(
 ) -> Iterator[dict[str, Any]]:
     @cache
     def path(source: int, shard: int) -> str:
-        return redact(scanned.snapshots[source].reader.shards[shard].shard.listed.file.path)
+        return redact(scanned.snapshots[source].listed[shard].file.path)
 
     optimizer_step = cache(lambda step: None if optimizer is None or step is None else optimizer.step_of(step))
     for visit, origin in findings:
@@ -183,7 +195,8 @@ def _records(
         record: dict[str, Any] = {"optimizer_step": optimizer_step(visit.step)} if optimizer else {}
         record |= {"step": visit.step} if with_steps else {}
         record |= {"position": visit.position, "source": scanned.sources[row.source].name, "pass": visit.pass_number}
-        record |= {"shard": path(row.source, row.shard), "row": row.number}
+        by_byte = row.source in scanned.lazy and is_plain(scanned.lazy[row.source].listed[row.shard])
+        record |= {"shard": path(row.source, row.shard), "byte" if by_byte else "row": row.number}
         if loose := scanned.loose_files.get(row.source):
             (file,), (number,) = loose.of_ids(row_ids(row.shard, np.array([row.number])))
             record |= {"shard": loose.paths[file].as_py(), "row": int(number)}
@@ -193,7 +206,9 @@ def _records(
 
 
 def _as_table(records: list[dict[str, Any]]) -> list[str]:
-    keys = [key for key in max(records, key=len) if key != "eos"]
+    keys = [key for key in max(records, key=len) if key not in ("eos", "row", "byte")]
+    after = keys.index("shard") + 1
+    keys[after:after] = [key for key in ("row", "byte") if any(key in record for record in records)]
 
     def cell(record: dict[str, Any], key: str) -> str:
         if (value := record.get(key)) is None:

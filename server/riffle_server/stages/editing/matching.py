@@ -54,6 +54,7 @@ def match(row_set: RowSet, sources: Sequence[SourceShards], folders: Sequence[st
     misses, is_left = [], np.ones(len(table), bool)
     for source in (each for each in sources if each.file_lists):
         entries, loose = finder.entries_of(table, source), finder.loose_files(source)
+        entries = entries[~row_set.by_byte[entries]]
         files = loose.find(table.take(entries), folders)
         entries, files = entries[files >= 0], files[files >= 0]
         is_left[entries], sizes, starts = False, loose.rows[files], firsts[entries]
@@ -69,12 +70,34 @@ def match(row_set: RowSet, sources: Sequence[SourceShards], folders: Sequence[st
             misses.append(Miss(int(entries[0]), *error.args))
             continue
         if number < len(source.rows):
-            size, starts = source.rows[number], firsts[entries]
+            size, starts = source.rows[number], _numbers(row_set, source, number, entries)
+            misses += [_misnamed(row_set, source, entry) for entry in entries[starts < 0][:1].tolist()]
+            entries, starts = entries[starts >= 0], starts[starts >= 0]
             stops = starts + counts[entries]
             misses += [_past_the_end(table, entry, size) for entry in entries[stops > size][:1].tolist()]
             runs[source.key].append((row_ids(number, starts), np.minimum(stops, size) - starts, entries))
     joined = {key: [np.concatenate(each) for each in zip(*parts, strict=True)] for key, parts in runs.items()}
     return Matched(joined, sorted(misses))
+
+
+def _numbers(row_set: RowSet, source: SourceShards, shard: int, entries: Ints) -> Ints:
+    """As the scan numbers the shard's rows, be that by their bytes. -1 where an entry names none."""
+    written: Ints = row_set.table["row"].take(entries).to_numpy().copy()
+    by_byte = row_set.by_byte[entries]
+    if shard in source.by_byte:
+        return np.where(by_byte & (written < source.rows[shard]), written, -1)
+    if by_byte.any():
+        written[by_byte] = source.rows_at(shard, written[by_byte]) if source.rows_at else -1
+    return written
+
+
+def _misnamed(row_set: RowSet, source: SourceShards, entry: int) -> Miss:
+    name, number = (row_set.table[column][entry].as_py() for column in ("shard", "row"))
+    if row_set.by_byte[entry]:
+        fix = "Give the offset of a row's first byte in a plain text file, and `row` in any other."
+        return Miss(entry, f"no row of {name} is named by byte {number:,}", fix)
+    fix = f'Give its `byte`, as `riffle explain --json` prints it, or set `scan: full` in source "{source.name}".'
+    return Miss(entry, f"with `scan: lazy`, the rows of the plain text file {name} have no numbers", fix)
 
 
 def _past_the_end(table: pa.Table, entry: int, size: int) -> Miss:

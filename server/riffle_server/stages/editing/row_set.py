@@ -1,4 +1,4 @@
-"""Reads and writes row sets: Parquet or JSON Lines files that name rows by source, shard and number."""
+"""Reads and writes row sets: Parquet or JSON Lines files that name rows by source, shard, and number or byte."""
 
 from __future__ import annotations
 
@@ -12,14 +12,13 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.json
 import pyarrow.parquet as pq
 
 from riffle import RecipeError
 from riffle_server.recipe.document import decode_text
 from riffle_server.recipe.node import suggestion
-from riffle_server.stages.rows import MOST_ROWS
+from riffle_server.stages.rows import MOST_ROWS, Mask
 from riffle_server.storage.access import Storage
 from riffle_server.storage.files import FileInfo
 from riffle_server.storage.secrets import redact_path
@@ -38,7 +37,8 @@ SCHEMA = pa.schema(
     }
 )
 _DEFAULTS = {"rows": 1, "pass": 0, "path": "", "checkpoint_position": 0}
-_LEAST = {"row": 0, "rows": 1, "pass": 0, "checkpoint_position": 0}
+_LEAST = {"row": 0, "byte": 0, "rows": 1, "pass": 0, "checkpoint_position": 0}
+_IN_SHARD = ("row", "rows", "byte")
 _OF_EXPLAIN = ("step", "optimizer_step", "position", "tokens", "offset", "eos", "text")
 _EXAMPLE = '{"source": "web", "shard": "part-07.jsonl", "row": 120}'
 _TEXTS = pa.schema(field for field in SCHEMA if field.type == pa.string())  # or a name such as 2024-01-01 is a date
@@ -49,6 +49,7 @@ class RowSet:
     """A file's entries, checked for form but not yet against any data."""
 
     table: pa.Table  # in SCHEMA, without nulls
+    by_byte: Mask  # the entries that gave a `byte`, which `table` has as their `row`
     file: FileInfo
     storage: Storage
     lines: bytes | None  # the text of JSON Lines
@@ -63,7 +64,8 @@ class RowSet:
         now = self.storage.stat(self.file.path)
         if now is not None and now.version == self.file.version:
             return False
-        return not _read(self.storage, self.file.path, self.named_at).table.equals(self.table)
+        other = _read(self.storage, self.file.path, self.named_at)
+        return not (other.table.equals(self.table) and np.array_equal(other.by_byte, self.by_byte))
 
 
 def read_row_set(path: str, storage_options: Mapping[str, Any], place: str) -> RowSet:
@@ -82,10 +84,11 @@ def _read(storage: Storage, path: str, place: str) -> RowSet:
     found = _read_parquet(shown, raw) if lines is None else _read_lines(shown, lines)
     notes = tuple(_unknown_columns(shown, found.schema.names))
     try:
+        found, by_byte = _with_bytes_as_rows(found)
         table = pa.table([_checked(found, field) for field in SCHEMA], SCHEMA)
     except _BadEntry as error:
         raise RecipeError(f"{_place(path, lines, error.entry)}: {error}. An entry looks like {_EXAMPLE}.") from None
-    return RowSet(table, file, storage, lines, notes, place)
+    return RowSet(table, by_byte, file, storage, lines, notes, place)
 
 
 def write_row_set(table: pa.Table, file: BinaryIO, as_parquet: bool) -> None:
@@ -158,18 +161,31 @@ def _unknown_columns(shown: str, names: list[str]) -> Iterator[str]:
     if len(set(names)) < len(names):
         raise RecipeError(f"{shown} has two columns of one name. Keep one.")
     for name in names:
-        if name in (*SCHEMA.names, *_OF_EXPLAIN):
+        if name in (*SCHEMA.names, "byte", *_OF_EXPLAIN):
             continue
         if difflib.get_close_matches(name[:200].strip().lower(), ("source", "shard", "row", "rows"), 1, 0.75):
             raise RecipeError(f"{shown}: a row set has no column {name!r}. {suggestion(name, SCHEMA.names)}".rstrip())
         yield f"{shown}: the column {name[:60]!r} is ignored. Only `source`, `shard`, `row` and `rows` name rows."
 
 
-def _checked(table: pa.Table, field: pa.Field) -> pa.Array:
+def _with_bytes_as_rows(table: pa.Table) -> tuple[pa.Table, Mask]:
+    if "byte" not in table.schema.names:
+        return table, np.zeros(len(table), bool)
+    by_byte, has_row = np.asarray(table["byte"].is_valid()), "row" in table.schema.names
+    is_run = _checked(table, SCHEMA.field("rows")).to_numpy() > 1
+    for entry in np.flatnonzero(by_byte & (is_run | (has_row and np.asarray(table["row"].is_valid()))))[:1]:
+        raise _BadEntry(int(entry), "`byte` names one row, and goes with neither `row` nor `rows`")
+    offsets = _checked(table, pa.field("byte", pa.int64()), needed=by_byte).to_numpy()
+    numbers = _checked(table, SCHEMA.field("row"), needed=~by_byte).to_numpy()
+    return table.drop_columns(["row"] * has_row).append_column("row", pa.array(offsets + numbers)), by_byte
+
+
+def _checked(table: pa.Table, field: pa.Field, needed: Mask | bool = True) -> pa.Array:
+    """Entries that do not need the column get 0 for a null."""
     name = field.name
     values = table.column(name).combine_chunks() if name in table.schema.names else pa.nulls(len(table))
-    if values.null_count and name not in _DEFAULTS:
-        raise _BadEntry(pc.index(values.is_null(), True).as_py(), f"`{name}` is missing")
+    if name not in _DEFAULTS and (lacking := np.asarray(values.is_null()) & needed).any():
+        raise _BadEntry(int(lacking.argmax()), f"`{name}` is missing")
     what = f"a whole number that is {_LEAST[name]} or more" if name in _LEAST else "text"
     if (column := _cast(values, field.type)) is None:
         low, high = 0, len(values)
@@ -177,10 +193,10 @@ def _checked(table: pa.Table, field: pa.Field) -> pa.Array:
             middle = (low + high) // 2
             low, high = (low, middle) if _cast(values[low:middle], field.type) is None else (middle, high)
         raise _BadEntry(low, f"`{name}` is {str(values[low])[:60]}, not {what}")
-    column = column.fill_null(_DEFAULTS[name]) if column.null_count else column
+    column = column.fill_null(_DEFAULTS.get(name, 0)) if column.null_count else column
     if name in _LEAST:
         numbers = column.to_numpy()
-        if len(wrong := np.flatnonzero((numbers < _LEAST[name]) | (numbers > MOST_ROWS) & name.startswith("row"))):
+        if len(wrong := np.flatnonzero((numbers < _LEAST[name]) | (numbers > MOST_ROWS) & (name in _IN_SHARD))):
             raise _BadEntry(int(wrong[0]), f"`{name}` is {numbers[wrong[0]]:,}, not {what}, within a shard")
     return column
 
