@@ -9,6 +9,7 @@ from typing import NamedTuple
 import click
 
 from riffle_server.catalog.catalog import Catalog
+from riffle_server.catalog.lazy.snapshot import LazySnapshot
 from riffle_server.catalog.runners.ray import ray_runner
 from riffle_server.cli.options import with_resources
 from riffle_server.cli.output import json_line, print_lines, print_notes, table
@@ -24,8 +25,8 @@ class _Indexed(NamedTuple):
     name: str
     split: str
     shards: int
-    rows: int
-    samples: int
+    rows: int | None  # None for a lazy source, which stays uncounted
+    samples: int | None
     fingerprint: str
 
 
@@ -60,9 +61,12 @@ def _index(catalog: Catalog, recipe: Recipe, splits: tuple[str, ...]) -> Iterato
         print_notes(note for note in dict.fromkeys(found.notes) if note not in noted)
         noted.update(found.notes)
         for source, each in zip(found.sources, found.snapshots, strict=True):
-            yield _Indexed(source.name, split, each.shard_count, each.rows, each.samples, each.fingerprint.hex())
+            if is_lazy := isinstance(each, LazySnapshot):
+                print_notes([f'Source "{source.name}" has `scan: lazy`, so it is counted only as a run reads it.'])
+            rows, samples = (None, None) if is_lazy else (each.rows, each.samples)
+            yield _Indexed(source.name, split, each.shard_count, rows, samples, each.fingerprint.hex())
 
 
 def _as_table(sources: list[_Indexed]) -> list[str]:
-    rows = ([f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in each] for each in sources)
+    rows = ([f"{cell:,}" if isinstance(cell, int) else str(cell or "-") for cell in each] for each in sources)
     return table([["source", *_Indexed._fields[1:]], *rows], "<<>>><")

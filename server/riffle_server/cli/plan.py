@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 
@@ -11,9 +11,10 @@ import click
 
 from riffle import RecipeError
 from riffle_server.blocks.budget import Budget, window_bytes
+from riffle_server.catalog.lazy.estimates import estimate
 from riffle_server.cli.options import with_resources
 from riffle_server.cli.output import json_line, print_lines, print_notes, printable, table
-from riffle_server.cli.reading import scan, seed_option, split_option
+from riffle_server.cli.reading import scan, seed_option, split_option, with_bar
 from riffle_server.inspect.columns import Column, LeftOut, columns_by_source
 from riffle_server.inspect.forecast import Forecast, SourceForecast, Window
 from riffle_server.inspect.partitions import Bucket, Reading, buckets_of, reading_by_source
@@ -91,7 +92,9 @@ def plan(
 
         picture = Picture(plot)  # before the scan, which may be long
     catalog = resources.catalog()
-    forecast = Forecast(scan(catalog, recipe_at(recipe), split), seed)
+    scanned = scan(catalog, recipe_at(recipe), split)
+    estimates = with_bar(lambda progress: {at: estimate(each, progress) for at, each in scanned.lazy.items()})
+    forecast = Forecast(scanned, seed, estimates)
     result = _plan(forecast, resources, samples, batch_size)
     print_lines(
         [json_line(asdict(result))] if as_json else _report(result, forecast.scanned_recipe.recipe.name, resources)
@@ -103,7 +106,7 @@ def plan(
 
 def _plan(forecast: Forecast, resources: Resources, samples: int | None, batch_size: int | None) -> Plan:
     scanned_recipe = forecast.scanned_recipe
-    budget = samples or forecast.epoch_samples or int(scanned_recipe.sizes.sum())
+    budget = samples or forecast.epoch_samples or sum(leaf.samples for leaf in forecast.leaves) or 1
     sources = forecast.sources(budget)
     buckets, reading = buckets_of(forecast, budget, batch_size), reading_by_source(forecast, budget)
     steps = sum(each.steps for each in buckets) if buckets else batch_size and -(-budget // batch_size)
@@ -120,23 +123,28 @@ def _plan(forecast: Forecast, resources: Resources, samples: int | None, batch_s
             *_about_reading(reading, resources),
         ],
         columns_by_source(scanned_recipe),
-        {
-            source.name: LeftOut.of(each)
-            for source, each in zip(scanned_recipe.sources, scanned_recipe.snapshots, strict=True)
-        },
+        {source.name: _left_out_of(forecast, at) for at, source in enumerate(scanned_recipe.sources)},
         list(map(redact, scanned_recipe.notes)),
-        loss_by_source(scanned_recipe),
+        loss_by_source(scanned_recipe, forecast.estimates),
         sum(snapshot.shard_count for snapshot in scanned_recipe.snapshots),
         buckets,
         reading,
     )
 
 
+def _left_out_of(forecast: Forecast, source: int) -> LeftOut:
+    found, sampled = LeftOut.of(forecast.scanned_recipe.snapshots[source]), forecast.estimates.get(source)
+    return replace(found, rows=sampled.stored_rows - sampled.rows) if sampled else found
+
+
 def _about_sources(sources: Sequence[SourceForecast], budget: int, batch_size: int) -> Iterator[str]:
+    if empty := [each.name for each in sources if each.estimated_from is not None and not each.samples]:
+        yield f"the sampled blocks of {_some(empty)} keep no row. Check `where` and `splits`, or set `scan: full`."
+    sources = [each for each in sources if each.samples]
     if repeated := sorted((each for each in sources if each.passes > _MANY_PASSES), key=lambda each: -each.passes):
         names = _some([f"{each.name} ({_passes(each.passes)} passes)" for each in repeated])
         yield f"heavy repetition of {names}. Lower the weight or the budget, or limit passes with `unimax`."
-    if unreached := [each.name for each in sources if each.samples and not each.drawn]:
+    if unreached := [each.name for each in sources if not each.drawn]:
         yield f"{_some(unreached)}: never reached in {budget:,} samples. Raise the weight or the budget."
     weak = [
         f"{each.name} ({each.window.samples:,} samples from {_counted(each.window.blocks, 'block')} at once)"
@@ -196,7 +204,7 @@ def _report(result: Plan, name: str, resources: Resources) -> list[str]:
     all_rows, tokens, samples = map(sum, zip(*counts, strict=True))
     total = ["total", *_numbers(result.shards, all_rows, tokens or None, samples), _percent(1), f"{result.samples:,}"]
     heading = ["source", "shards", "rows", "tokens", "samples", "share", "drawn", "passes", "shuffle"]
-    lines = table([heading, *rows, [*total, _passes(result.samples / samples), ""]], "<>>>>>>><")
+    lines = table([heading, *rows, [*total, _passes(result.samples / max(samples, 1)), ""]], "<>>>>>>><")
     rule = "-" * len(lines[0])
 
     length = f"{result.samples / result.epoch_samples:,.2f} epochs" if result.epoch_samples else "an endless epoch"
@@ -208,6 +216,7 @@ def _report(result: Plan, name: str, resources: Resources) -> list[str]:
         *[lines[0], rule, *lines[1:-1], rule, lines[-1]],
         "",
         "The drawn counts are estimates from the shares.",
+        *_estimated(sources),
         f"The shuffle holds {format_size(result.window_bytes)} at once. --memory is {format_size(resources.memory)}.",
         *(_loss(name, each) for name, each in result.loss.items()),
         *(_reading(name, each) for name, each in result.reading.items()),
@@ -215,6 +224,12 @@ def _report(result: Plan, name: str, resources: Resources) -> list[str]:
         *_columns(result.columns),
         *_left_out(result.left_out),
     ]
+
+
+def _estimated(sources: Sequence[SourceForecast]) -> Iterator[str]:
+    if lazy := {each.name: each.estimated_from for each in sources if each.estimated_from is not None}:
+        sample = _counted(sum(lazy.values()), "block")
+        yield f"With `scan: lazy`, the sizes of {printable(_some(list(lazy)))} are estimates from a sample of {sample}."
 
 
 def _loss(name: str, loss: Loss) -> str:

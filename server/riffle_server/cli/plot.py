@@ -38,7 +38,7 @@ class Picture:
         scanned_recipe, positions = forecast.scanned_recipe, _positions(forecast, budget)
         drawn = forecast.drawn(positions)
         taken = np.diff(drawn, axis=0) * forecast.sample_sizes
-        passes = drawn / np.maximum([leaf.samples for leaf in scanned_recipe.leaves], 1)
+        passes = drawn / np.maximum([leaf.samples for leaf in forecast.leaves], 1)
         named = _worth_naming(taken.sum(axis=0), passes[-1])
         others = sorted(set(range(len(scanned_recipe.leaves))) - set(named))
         colours = dict(zip(named, _COLOURS, strict=False)) | dict.fromkeys(others, _GREY)

@@ -9,7 +9,6 @@ from typing import TypeVar
 import click
 
 from riffle._wire.progress import ScanBar
-from riffle.v1 import riffle_pb2 as pb
 from riffle_server.catalog.catalog import Catalog, Found, Pin
 from riffle_server.catalog.runners.tasks import Progress
 from riffle_server.cli.output import print_notes
@@ -45,7 +44,7 @@ def with_bar(work: Callable[[Progress], T]) -> T:
         found = pool.submit(work, progress)
         try:
             while not wait([found], 0.25).done:
-                bar.update(pb.Progress(activity=progress.activity, shards=progress.total, shards_done=progress.done))
+                bar.update(progress.message())
         finally:
             progress.cancelled = True  # after Ctrl-C, only the shards that have begun are finished
     return found.result()

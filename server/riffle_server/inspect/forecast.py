@@ -1,13 +1,18 @@
-"""What a run will take from each source, and how well it will be shuffled. It reads no samples."""
+"""What a run will take from each source, and how well it will be shuffled.
+
+It reads no samples, but for a few blocks of each lazy source.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import numpy.typing as npt
 
+from riffle_server.catalog.lazy.estimates import Estimate
+from riffle_server.catalog.leaves import Leaf
 from riffle_server.catalog.weights import Shares
 from riffle_server.order.window import UNSHUFFLED
 from riffle_server.run.run_order import Geometry
@@ -43,13 +48,18 @@ class SourceForecast:
     passes: float
     drawn: int  # the samples that the run takes
     window: Window | None  # None without a shuffle
+    estimated_from: int | None  # blocks, for a lazy source. Its sizes, passes and window are then estimates
 
 
 class Forecast:
     """Counts follow the weights exactly here. A stream's differ by the few samples that True shares allows."""
 
-    def __init__(self, scanned: ScannedRecipe, seed: int | None = None) -> None:
-        self.scanned_recipe = scanned
+    def __init__(
+        self, scanned: ScannedRecipe, seed: int | None = None, estimates: Mapping[int, Estimate] | None = None
+    ) -> None:
+        """`estimates` are those of the lazy sources."""
+        self.scanned_recipe, self.estimates = scanned, estimates or {}
+        self.leaves = list(map(self._estimated, scanned.leaves))
         self._seeker = Seeker(scanned)
         self._start = self._seeker.start(Geometry(), seed)  # each step is one sample
         self.run_order = self._start.run_order
@@ -70,8 +80,9 @@ class Forecast:
                 _rounded(drawn[number] / max(leaf.samples, 1)),
                 round(drawn[number]),
                 self._window(leaf.source, leaf.samples),
+                self.estimates[leaf.source].counted if leaf.source in self.estimates else None,
             )
-            for number, leaf in enumerate(scanned.leaves)
+            for number, leaf in enumerate(self.leaves)
         ]
 
     def drawn(self, positions: Sequence[int]) -> Floats:
@@ -89,6 +100,12 @@ class Forecast:
         drawn: Floats = spent @ np.array([self._rates(each) for each in shares])
         return drawn
 
+    def _estimated(self, leaf: Leaf) -> Leaf:
+        if (found := self.estimates.get(leaf.source)) is None:
+            return leaf
+        tokens = found.tokens if self.scanned_recipe.snapshots[leaf.source].token_column else None
+        return replace(leaf, rows=found.rows, tokens=tokens, subsets=(replace(leaf.subsets[0], samples=found.samples),))
+
     def _rates(self, shares: Shares) -> Floats:
         """Each source's part of the samples."""
         asked = np.array(shares.asked, np.float64)
@@ -99,8 +116,8 @@ class Forecast:
         snapshot, window = self.scanned_recipe.snapshots[source], self.scanned_recipe.window(source)
         if window == UNSHUFFLED:
             return None
-        blocks = len(snapshot.block_samples)
-        samples = size * window // max(blocks, 1)
+        blocks = self.estimates[source].blocks if source in self.estimates else len(snapshot.block_samples)
+        samples = size * min(window, blocks) // max(blocks, 1)
         return Window(min(window, blocks), blocks, samples, self.scanned_recipe.window_bytes(source, window))
 
 

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from riffle._wire.packed import SEGMENT_LENGTHS
 from riffle_server.catalog.index.snapshot import Snapshot
+from riffle_server.catalog.lazy.estimates import Estimate
 from riffle_server.run.scanned_recipe import ScannedRecipe
 from riffle_server.stages.rows import TOKENS
 from riffle_server.stages.tokenize import TokenizeStage
@@ -28,12 +29,14 @@ class Loss:
     is_estimate: bool
 
 
-def loss_by_source(scanned: ScannedRecipe) -> dict[str, Loss]:
+def loss_by_source(scanned: ScannedRecipe, estimates: Mapping[int, Estimate]) -> dict[str, Loss]:
     """For the sources of which there is something to say."""
     found = {}
     for number, (source, snapshot) in enumerate(zip(scanned.sources, scanned.snapshots, strict=True)):
         blocks = len(snapshot.block_samples)
         chosen = np.unique(np.linspace(0, blocks - 1, min(blocks, _BLOCKS_READ)).astype(int)).tolist()
+        if number in estimates:
+            blocks, chosen = estimates[number].blocks, estimates[number].sample
         share = _loss_share(scanned, number, chosen)
         if share is not None or snapshot.too_long:
             found[source.name] = Loss(snapshot.too_long, share, len(chosen) < blocks)

@@ -40,6 +40,7 @@ class Count(NamedTuple):
     digest: int  # of what is stored, whatever the stages make of it
     rows: int
     tokens: int  # 0 unless the source is tokenized or packed
+    stored_rows: int  # before any stage drops some
 
 
 class BlockCounter:
@@ -112,7 +113,7 @@ class BlockCounter:
         def count() -> dict[str, Any]:
             header, batches = self._rows(parts)
             samples, rows, tokens = self._measure(batches)
-            return header | {"count": Count(samples, header["digest"], rows, tokens)}
+            return header | {"count": Count(samples, header["digest"], rows, tokens, header["rows"])}
 
         return Count(*self._remembered(count, self._key(parts), packing and (packing.options, packing.eos))["count"])
 
@@ -150,7 +151,7 @@ class BlockCounter:
         return header, batches
 
     def _make_rows(self, parts: Sequence[Part]) -> tuple[dict[str, Any], list[pa.RecordBatch]]:
-        batches, digests, damage, notes = [], [], [], []
+        batches, digests, damage, notes, rows = [], [], [], [], 0
         pipeline = self.staging.pipeline
         used = pipeline.inputs(self.staging.columns).names
         for part in parts:
@@ -163,9 +164,10 @@ class BlockCounter:
                 damage.append(self._cause(error))
                 continue
             batches += own
+            rows += len(stored.numbers)
             digests.append(stored.shard.digest)
             notes += [text for text, column in stored.shard.scan.warnings if not column or column in used]
-        return {"digest": key(*digests), "damage": damage, "notes": list(dict.fromkeys(notes))}, batches
+        return {"digest": key(*digests), "rows": rows, "damage": damage, "notes": list(dict.fromkeys(notes))}, batches
 
     def _remembered(self, work: Any, *facts: object) -> Any:
         task = JsonTask(work, records.cache_key("lazy", *facts), True)
