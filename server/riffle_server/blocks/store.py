@@ -41,7 +41,8 @@ log = logging.getLogger(__name__)
 
 _BLOCK_OVERHEAD = 4 << 10  # bytes of Python and Arrow objects
 _SWEEP_BYTES = 32 << 20
-_JOINED_BYTES = 16 << 20  # the chunks of a block up to this size are joined
+_JOINED_BYTES = 16 << 20  # the chunks of a block up to this size are joined, if they are small
+_SMALL_CHUNK_BYTES = 512 << 10
 _FULL_SECONDS = 5  # how long after a block found no room nothing is prefetched
 
 
@@ -142,7 +143,7 @@ class BlockStore:
                     f'a block of source "{name}" fits neither in memory nor in the cache folder {self.disk.folder}. '
                     "Free some disk there, or raise --memory or --disk."
                 )
-        if len(chunks) > 1 and memory < _JOINED_BYTES and not mapped:
+        if len(chunks) > 1 and memory < min(_JOINED_BYTES, len(chunks) * _SMALL_CHUNK_BYTES) and not mapped:
             chunks = [pa.concat_batches(chunks)]
             memory = _BLOCK_OVERHEAD + chunks[0].get_total_buffer_size()
         return Block(block_set.columns_of(key), chunks, memory)

@@ -33,6 +33,7 @@ from riffle_server.storage.files import File, Reader
 _MAX_GAP_BYTES = 1 << 20  # unwanted bytes that are cheaper to read than to skip with another request
 _MAX_LOCAL_GAP_BYTES = 128 << 10
 _SMALL_FILE_BYTES = 256 << 10
+_COLUMN_BYTES = 1 << 20  # in one batch. Arrow grows a column by copying it, which for text is a third of the work
 _STREAM_BUFFER_BYTES = 16 << 20  # shared by the columns of a streamed piece
 _MIN_STREAM_BUFFER_BYTES = 64 << 10
 _TEXT_TYPES = {each.id for each in (pa.string(), pa.large_string(), pa.string_view())}
@@ -119,8 +120,12 @@ def _read_whole(
     gap = _MAX_LOCAL_GAP_BYTES if file.is_local else _MAX_GAP_BYTES
     with _reader(_Source(file, _join_ranges(starts, stops, gap)), footer, 0, unit) as reader:
         for run in [[group] for group in groups] if apart else [groups]:
-            table = reader.read_row_groups(run, column_indices=leaves, use_threads=False)
-            yield from table.combine_chunks().to_batches()
+            if (largest := int(footer.sizes[run][:, leaves].sum(axis=0).max(initial=0))) > 2 * _COLUMN_BYTES:
+                rows = max(1, sum(footer.rows[group] for group in run) * _COLUMN_BYTES // largest)
+                yield from reader.iter_batches(rows, run, column_indices=leaves, use_threads=False)
+            else:
+                table = reader.read_row_groups(run, column_indices=leaves, use_threads=False)
+                yield from table.combine_chunks().to_batches()
 
 
 def _check_text(file: File, batch: pa.RecordBatch) -> None:

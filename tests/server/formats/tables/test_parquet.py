@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import riffle
 from riffle import AccessDenied, DataError, Unavailable
 from riffle_server.formats import BLOCK_BYTES
 from riffle_server.formats.base import VALUES_PER_ROW
@@ -86,6 +87,19 @@ def test_a_large_row_group_is_not_split_and_a_large_unwanted_column_is_not_fetch
     assert len(scan.pieces) == 1
     assert read_pieces(FORMAT, shard, scan, ["b", "a"]).equals(pq.read_table(path, columns=["b", "a"]))
     assert sum(stop - start for start, stop in shard.file.ranges) < 10_000
+
+
+def test_a_row_group_of_some_megabytes_is_decoded_in_batches_and_served_as_by_the_release(
+    write, release, private_server
+):
+    texts = [None if n % 11 == 0 else f"{n:05d}" * (n % 600) for n in range(3000)]
+    path = write({"id": range(3000), "text": texts, "list": [[n] * (n % 5) for n in range(3000)]})
+    table = read_table(FORMAT, path)
+    assert table.equals(pq.read_table(path)) and 3 <= table["text"].num_chunks <= 5
+
+    with riffle.Stream(path, 500) as stream:
+        batches = [{"id": batch["id"].tolist(), "text": batch["text"], "list": batch["list"]} for batch in stream]
+    assert batches == [each["columns"] for each in release.read(path, batch_size=500)]
 
 
 def test_a_footer_longer_than_the_first_request_is_read(write):
