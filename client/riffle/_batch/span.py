@@ -65,7 +65,8 @@ def _split(part: Received) -> list[pa.RecordBatch]:
 
 
 def _merge(batches: list[pa.RecordBatch], order: np.ndarray) -> pa.RecordBatch:
+    shared = min(batch.num_columns for batch in batches)  # a replica of release 1.0 adds no shard and row at the end
     try:
-        return pa.concat_batches(batches).take(as_array(order))
+        return pa.concat_batches([batch.select(range(shared)) for batch in batches]).take(as_array(order))
     except pa.ArrowException as error:
         raise RiffleError(f"a batch this large cannot be merged from replicas ({error}). Lower batch_size.") from None
