@@ -81,9 +81,10 @@ class Connection:
         calls = self.calls  # none are left if another thread has just forked
         offers = [call.wait_until_open() for call in calls]
         replicas = sorted(offer.replica for offer in offers)
+        evenly = all(offer.can_deal_evenly for offer in offers)
         for call in calls:
             span_steps = 1 if once else min(min(offer.span_steps, most_steps or offer.span_steps) for offer in offers)
-            call.start(pb.Start(skip=skip, span_steps=span_steps, once=once, replicas=replicas))
+            call.start(pb.Start(skip=skip, span_steps=span_steps, once=once, replicas=replicas, deal_evenly=evenly))
 
     def send(self, **request: Any) -> None:
         for call in self.calls:

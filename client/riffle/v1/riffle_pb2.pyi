@@ -114,18 +114,20 @@ class Weights(_message.Message):
     def __init__(self, by_name: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("skip", "span_steps", "once", "replicas", "shared_memory")
+    __slots__ = ("skip", "span_steps", "once", "replicas", "shared_memory", "deal_evenly")
     SKIP_FIELD_NUMBER: _ClassVar[int]
     SPAN_STEPS_FIELD_NUMBER: _ClassVar[int]
     ONCE_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    DEAL_EVENLY_FIELD_NUMBER: _ClassVar[int]
     skip: int
     span_steps: int
     once: bool
     replicas: _containers.RepeatedScalarFieldContainer[int]
     shared_memory: bool
-    def __init__(self, skip: _Optional[int] = ..., span_steps: _Optional[int] = ..., once: bool = ..., replicas: _Optional[_Iterable[int]] = ..., shared_memory: bool = ...) -> None: ...
+    deal_evenly: bool
+    def __init__(self, skip: _Optional[int] = ..., span_steps: _Optional[int] = ..., once: bool = ..., replicas: _Optional[_Iterable[int]] = ..., shared_memory: bool = ..., deal_evenly: bool = ...) -> None: ...
 
 class Ack(_message.Message):
     __slots__ = ("step", "spans", "waited_seconds", "kept")
@@ -176,7 +178,7 @@ class Progress(_message.Message):
     def __init__(self, activity: _Optional[str] = ..., shards_done: _Optional[int] = ..., shards: _Optional[int] = ..., seconds_left: _Optional[int] = ..., advice: _Optional[str] = ...) -> None: ...
 
 class Opened(_message.Message):
-    __slots__ = ("checkpoint", "identity", "job", "sources", "epoch_steps", "warnings", "seed_key", "replica", "span_steps", "shared_memory", "edits_digest")
+    __slots__ = ("checkpoint", "identity", "job", "sources", "epoch_steps", "warnings", "seed_key", "replica", "span_steps", "shared_memory", "edits_digest", "can_deal_evenly")
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
@@ -188,6 +190,7 @@ class Opened(_message.Message):
     SPAN_STEPS_FIELD_NUMBER: _ClassVar[int]
     SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     EDITS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    CAN_DEAL_EVENLY_FIELD_NUMBER: _ClassVar[int]
     checkpoint: _checkpoint_pb2.Checkpoint
     identity: bytes
     job: str
@@ -199,7 +202,8 @@ class Opened(_message.Message):
     span_steps: int
     shared_memory: SharedMemory
     edits_digest: bytes
-    def __init__(self, checkpoint: _Optional[_Union[_checkpoint_pb2.Checkpoint, _Mapping]] = ..., identity: _Optional[bytes] = ..., job: _Optional[str] = ..., sources: _Optional[_Iterable[_Union[SourceInfo, _Mapping]]] = ..., epoch_steps: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., seed_key: _Optional[int] = ..., replica: _Optional[int] = ..., span_steps: _Optional[int] = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ..., edits_digest: _Optional[bytes] = ...) -> None: ...
+    can_deal_evenly: bool
+    def __init__(self, checkpoint: _Optional[_Union[_checkpoint_pb2.Checkpoint, _Mapping]] = ..., identity: _Optional[bytes] = ..., job: _Optional[str] = ..., sources: _Optional[_Iterable[_Union[SourceInfo, _Mapping]]] = ..., epoch_steps: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., seed_key: _Optional[int] = ..., replica: _Optional[int] = ..., span_steps: _Optional[int] = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ..., edits_digest: _Optional[bytes] = ..., can_deal_evenly: bool = ...) -> None: ...
 
 class SourceInfo(_message.Message):
     __slots__ = ("name", "key", "shards", "rows", "samples", "tokens", "sample_size", "more_keys")

@@ -174,7 +174,7 @@ class ReadCall:
         if isinstance(event, pb.Start):
             window = window.as_started(event.span_steps, bool(slots) and event.shared_memory)
             replicas = tuple(event.replicas)
-            assignment = ReplicaAssignment(state.replica, replicas) if len(replicas) > 1 else None
+            assignment = ReplicaAssignment(state.replica, replicas, event.deal_evenly) if len(replicas) > 1 else None
             reading = Reading(job, run_order, assignment, with_origins, consumer_id.world_size * consumer_id.workers)
             self._producer = self._start(producer, window, event, reading, consumer_id.workers)
             return await self._send_spans(consumer, self._producer, packager)
@@ -308,6 +308,7 @@ def _describe(stream: StreamState) -> pb.Opened:
         edits_digest=scanned_recipe.edits_digest,
         epoch_steps=run_order.epoch_steps(stream.mark),
         warnings=[sendable(text) for text in (*scanned_recipe.notes, *stream.warnings)],
+        can_deal_evenly=True,
         seed_key=key(run_order.rules.seed, "sample"),
     )
     for number, leaf in enumerate(scanned_recipe.leaves):
