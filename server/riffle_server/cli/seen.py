@@ -62,9 +62,11 @@ def seen(recipe: str, checkpoint: str, output: Path, resources: Resources) -> No
 
 
 def _refuse_inputs(scanned: ScannedRecipe, output: Path) -> None:
+    if not output.exists():
+        return
     paths = {each.shard.listed.file.path for snapshot in scanned.snapshots for each in snapshot.reader.shards}
     paths |= {ban.path} if (ban := BanStage.of(scanned.sources[0])) else set()
-    if output.exists() and output.resolve() in {Path(path).resolve() for path in paths if "://" not in path}:
+    if any(map(output.samefile, filter(os.path.exists, paths))):
         raise click.BadParameter(f"the recipe reads {output}. Name another file.", param_hint="--output")
 
 

@@ -91,7 +91,8 @@ class GivenRows:
         """The IDs of the rows of which these samples hold anything."""
         scanned, snapshot = self._scanned, self._scanned.snapshots[source]
         reader, parts = snapshot.reader, snapshot.part_rows
-        blocks = np.unique(addresses.starts >> ROW_BITS)
+        blocks = addresses.starts >> ROW_BITS
+        blocks = blocks[np.diff(blocks, prepend=-1) > 0]
         own = (blocks & ~REPACKED) - scanned.first_blocks[source]
         sizes = snapshot.block_samples[own]
         if source in scanned.seen.block_samples:
