@@ -25,6 +25,7 @@ from riffle_server.catalog.listing.listing import ListedShard, Listing, list_sha
 from riffle_server.catalog.outlook import check_likely_room, check_room, foresee
 from riffle_server.catalog.runners.tasks import Progress, Runner, ThreadRunner
 from riffle_server.machine import CORES
+from riffle_server.recipe.node import some
 from riffle_server.recipe.splits import canonical_split
 from riffle_server.recipe.values import Recipe, Source
 from riffle_server.stages.base import Loaded
@@ -293,7 +294,7 @@ def _lacking_split(recipe: Recipe, split: str, lacking: list[str], listings: Col
     fixes.append(f'name the files, as in `path: {{{train}{split}: {example}}}` for "{lacking[0]}"')
     fix = ", or ".join(fixes)
     return (
-        f'{recipe.name}: there is no split "{split}" in {", ".join(lacking[:20])}{" and more" * (len(lacking) > 20)}. '
+        f'{recipe.name}: there is no split "{split}" in {some(lacking, 20)}. '
         f"Splits that all sources have: {', '.join(common) or 'none'}. {fix[0].upper()}{fix[1:]}."
     )
 

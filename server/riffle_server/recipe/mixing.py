@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from fractions import Fraction
 
-from riffle_server.recipe.node import Node, normal_name, parse_number, suggestion
+from riffle_server.recipe.node import Node, normal_name, parse_number, some, suggestion
 from riffle_server.recipe.values import EpochRule, Group, Mix, MixRule, ScheduleEntry
 
 _MIX_WORDS: tuple[MixRule, ...] = ("proportional", "equal", "round_robin")
@@ -99,4 +99,4 @@ def _weights(node: Node, groups_above: dict[str, tuple[str, ...]], partitions: l
 def _names_to_use(wrong: str, names: Collection[str]) -> str:
     full = next((name for name in names if name.endswith(f"/{wrong}")), None)
     fix = f"Did you mean {full!r}? " if full else suggestion(wrong, names)
-    return f"{fix}The names are: {', '.join(list(names)[:20])}{', ...' if len(names) > 20 else '.'}"
+    return f"{fix}The names are: {some(list(names), 20)}."

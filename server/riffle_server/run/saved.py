@@ -15,6 +15,7 @@ from riffle_server.catalog.catalog import DataChanged, Pin
 from riffle_server.order.constants import CYCLE, ORDER_VERSION, SOURCE_BITS
 from riffle_server.order.steps import Mark
 from riffle_server.order.timeline import LAST_SLOT, Epoch, Phase, Rules, Stretch, Weighting
+from riffle_server.recipe.node import some
 from riffle_server.recipe.values import Recipe
 from riffle_server.run.lazy_sources import read_round
 from riffle_server.run.run_order import Member, settings_digest
@@ -55,7 +56,7 @@ class Saved:
             names = list(dict.fromkeys(source_key(state) for state in states if not state.removed))
             raise CheckpointError(
                 f"the checkpoint is from another recipe: {recipe.name} has none of its sources "
-                f"({', '.join(names[:20])}{' and more' * (len(names) > 20)}). Use the recipe that it was made with. "
+                f"({some(names, 20)}). Use the recipe that it was made with. "
                 "If you did replace or rename every source, add `sources` to the recipe's `accept_changes`."
             )
         if (message.split, message.evaluation) != (split, evaluation):

@@ -23,6 +23,7 @@ from riffle_server.catalog.index.pieces import PieceReader
 from riffle_server.catalog.index.shards import ScannedShard, is_damage
 from riffle_server.catalog.runners.pace import report_share
 from riffle_server.formats.base import TokenFormat
+from riffle_server.formats.columnar import as_stream
 from riffle_server.order.constants import PIECE_TOKENS
 from riffle_server.order.keys import Ints
 from riffle_server.stages.packer import list_lengths
@@ -234,11 +235,7 @@ class ShardParts:
         number = tokens = 0
 
         def finish() -> tuple[Part, bytes]:
-            sink = pa.BufferOutputStream()
-            with pa.ipc.new_stream(sink, waiting[0].schema) as writer:
-                for batch in waiting:
-                    writer.write_batch(batch)
-            record = sink.getvalue().to_pybytes()
+            record = as_stream(pa.Table.from_batches(waiting)).to_pybytes()
             cache.put("tokens", self._part_key(piece, number), record)
             return Part(piece, number, sum(map(len, waiting)), tokens), record
 
