@@ -26,7 +26,7 @@ PATIENCE_SECONDS = 300
 
 def _read(address: str, ranks: range, barrier: Barrier, ids: Array) -> None:
     """Some ranks' loops. As in training, none starts a step until all have the last."""
-    os.nice(10)  # they stand for other machines, so the server comes first
+    os.nice(19)  # they stand for other machines, so the server comes first
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     own = np.frombuffer(ids, np.int64).reshape(RANKS, BATCH_SIZE)

@@ -27,6 +27,7 @@ from riffle_server.storage.secrets import redact
 
 _MANY_PASSES = 4  # beyond about this many, a repeated sample teaches a model much less than a new one
 _BATCHES_IN_WINDOW = 10  # with fewer, consecutive batches are largely the same few blocks
+_SAMPLES_FROM_BLOCK = 16  # in one step; docs/scaling.md measures what more would cost
 _MANY_READS = 2  # times what is delivered
 _NAMES_SHOWN = 5
 _COLUMNS_SHOWN = 40
@@ -153,6 +154,17 @@ def _about_sources(sources: Sequence[SourceForecast], budget: int, batch_size: i
     ]
     if weak:
         yield f"weak shuffle of {_some(weak)}. Raise `shuffle: {{window: ...}}`."
+    crowded = [
+        f"{each.name} ({in_step:,.0f} samples from {_counted(each.window.blocks, 'block')})"
+        for each in sources
+        if each.window and not each.window.is_whole
+        if (in_step := batch_size * each.drawn / budget) > _SAMPLES_FROM_BLOCK * each.window.blocks
+    ]
+    if crowded:
+        yield (
+            f"few blocks in a step of {_some(crowded)}. If neighbouring rows are alike, that raises the loss. "
+            "Raise `shuffle: {window: ...}`, or store the rows shuffled."
+        )
 
 
 def _is_weak(window: Window, samples_in_step: float) -> bool:

@@ -115,6 +115,18 @@ def test_a_weak_shuffle_and_windows_that_do_not_fit_are_warned_of(recipe, tmp_pa
     assert "will not fit" in warnings("16MiB", "--memory", "8MiB", "--disk", "2MiB")
 
 
+def test_a_step_of_many_more_samples_than_the_window_has_blocks_is_warned_of(recipe, tmp_path):
+    np.save(tmp_path / "narrow.npy", np.zeros((16 << 10, 1024), np.uint8))
+
+    def warnings(window, batch_size):
+        path = recipe([tmp_path / "narrow.npy"], shuffle={"window": window})
+        return planned(path, "--batch-size", batch_size)["warnings"]
+
+    assert warnings("8MiB", 128) == warnings("all", 512) == []
+    (warning,) = warnings("8MiB", 512)
+    assert "few blocks in a step" in warning and "512 samples from 8 blocks" in warning
+
+
 def test_columns_that_cannot_share_a_batch_are_warned_of(recipe, tmp_path):
     sources = [write_rows(tmp_path / "x.jsonl", [{"label": 1}]), write_rows(tmp_path / "y.jsonl", [{"label": "one"}])]
 
