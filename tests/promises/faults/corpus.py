@@ -1,5 +1,6 @@
 """The data of a fault run, and the order that it has when nothing goes wrong."""
 
+import gzip
 import json
 import random
 import zlib
@@ -11,9 +12,9 @@ import riffle
 from tests.support.servers import ServerProcess, write_recipe
 
 EPOCH = 499  # a prime, so that epochs end within a step
-SHARDS = {"tables": 32, "lines": 24}
+SHARDS = {"tables": 32, "lines": 24, "lazy": 9}
 ROWS_IN_SHARD = 42  # about a third of a block
-ROWS_IN_WINDOWS = 1024  # of both sources, with what is prefetched
+ROWS_IN_WINDOWS = 1024  # of all sources, with what is prefetched
 SIZES = {source: shards * ROWS_IN_SHARD for source, shards in SHARDS.items()}
 
 
@@ -33,14 +34,21 @@ def write_corpus(folder):
             stem = folder / source / f"{shard:02}"
             if source == "tables":  # plain pages, in which only the run's own checksums would notice damage
                 pq.write_table(pa.Table.from_pylist(rows), f"{stem}.parquet", compression="none", use_dictionary=False)
+            elif source == "lazy" and shard % 3:
+                stem.with_suffix(".jsonl.gz").write_bytes(gzip.compress(_as_lines(rows), 1))
             else:
-                stem.with_suffix(".jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+                stem.with_suffix(".jsonl").write_bytes(_as_lines(rows))
     return written
 
 
+def _as_lines(rows):
+    return "".join(f"{json.dumps(row)}\n" for row in rows).encode()
+
+
 def recipe(root, **in_each_source):
-    weights = {"tables": 0.6, "lines": 0.4}
-    sources = [{"name": name, "path": f"{root}/{name}/", "weight": weights[name], **in_each_source} for name in SHARDS]
+    lazy = {"scan": "lazy", "shuffle": {"window": "512KiB"}}  # a shard is five of its blocks
+    own = {"tables": {"weight": 0.5}, "lines": {"weight": 0.3}, "lazy": {"weight": 0.2, **lazy}}
+    sources = [{"name": name, "path": f"{root}/{name}/", **own[name], **in_each_source} for name in SHARDS]
     return {"seed": 7, "epoch": EPOCH, "shuffle": {"window": "3MiB"}, "sources": sources}
 
 
