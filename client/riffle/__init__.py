@@ -28,6 +28,6 @@ for _name in __all__:  # tracebacks and pickles then name the public module, so 
 
 def __getattr__(name: str) -> object:
     """An adapter is imported when it is first named, so that `import riffle` loads no framework."""
-    if name not in ("torch", "hf", "trl", "lightning", "ray"):
+    if name not in ("torch", "hf", "trl", "lightning", "ray", "torchtitan", "megatron", "jax"):
         raise AttributeError(f"module 'riffle' has no attribute {name!r}")
     return _import_module(f"riffle.{name}")

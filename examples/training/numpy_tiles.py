@@ -1,4 +1,4 @@
-"""Fits a linear classifier with NumPy alone. A JAX loop is the same, with `jax.grad` for the gradient.
+"""Fits a linear classifier with NumPy alone.
 
 python numpy_tiles.py runs/numpy
 """

@@ -4,6 +4,7 @@ Each uses Riffle and one extra, and nothing else.
 """
 
 import json
+import os
 import re
 import runpy
 import sys
@@ -163,6 +164,35 @@ def lightning():
     trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", logger=False, enable_checkpointing=False)
     trainer.fit(Counter(), riffle.lightning.DataModule(TOKENS, 2))
     assert seen == [40] * 4
+
+
+def torchtitan():
+    from torch.distributed import pipelining
+
+    # torchtitan asks for a nightly PyTorch. It imports these names from there, for its distributed MoE alone.
+    pipelining.analyze_pipeline_activation_liveness = pipelining.PipelineStageInfo = None
+    sizes = {"max_context_length": 8, "num_tokens_per_microbatch": 16}
+    config = riffle.torchtitan.DataLoader.Config(recipe=TOKENS, repeat=False)
+    loader = config.build(dp_world_size=1, dp_rank=0, tokenizer=None, **sizes)
+    assert [microbatch.input.sum().item() for microbatch in loader] == [40] * 4
+
+
+def megatron():
+    from megatron.core import parallel_state
+    from torch import distributed
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    parallel_state.initialize_model_parallel()
+    assert next(riffle.megatron.DataIterator(TOKENS, 2))["tokens"].tolist() == [[1, 2, 3, 4] * 2] * 2
+
+
+def jax():
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("data",)), jax.P("data"))
+    assert [batch["input_ids"].sum() for batch in riffle.jax.DataLoader(TOKENS, 2, sharding)] == [40] * 4
 
 
 def ray():

@@ -1,7 +1,11 @@
-"""What programs may rely on, one fact a line. After adding to it, run `python -m tests.project.public_surface`."""
+"""What programs may rely on, one fact a line. After adding to it, run `python -m tests.project.public_surface`.
+
+For a module of STACKS, add its name to that command, and run it where the stack is installed.
+"""
 
 import importlib
 import inspect
+import sys
 from pathlib import Path
 
 from google.protobuf import descriptor_pb2
@@ -26,6 +30,7 @@ MODULES = (
     "riffle_server.formats",
     "riffle_server.stages",
 )
+STACKS = ("riffle.torchtitan", "riffle.megatron", "riffle.jax")  # tests/stacks checks these
 # Riffle's own code uses these across modules, but the manual does not offer them.
 NOT_OFFERED = {
     "Batch": {"__init__"},
@@ -57,10 +62,13 @@ def _members(name, kind):
             yield from _callable(full, member) if inspect.isroutine(member) else [full]
 
 
+def _offered(*module_names):
+    modules = map(importlib.import_module, module_names)
+    return {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
+
+
 def _python():
-    modules = map(importlib.import_module, MODULES)
-    values = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
-    values |= {
+    values = _offered(*MODULES) | {
         "stream.sources[]": SourceInfo,
         "shard.file": File,
         "riffle_server.formats.contract.check_format": check_format,
@@ -68,6 +76,10 @@ def _python():
         "any stage": Plugin,
         "a map or transform": ColumnMaker,
     }
+    return _facts(values)
+
+
+def _facts(values):
     for name, value in values.items():
         yield from _callable(name, value) if inspect.isfunction(value) else [name]
         yield from _members(name, value) if inspect.isclass(value) else ()
@@ -92,6 +104,18 @@ def public_surface():
     return {*_python(), *_protocol(), *flags, *options}
 
 
+def stack_surface(module):
+    values = _offered(module)
+    configs = {f"{name}.Config": value.Config for name, value in values.items() if hasattr(value, "Config")}
+    return set(_facts(values | configs))
+
+
+def unpinned(module):
+    """The facts of a stack's adapter that are new or gone."""
+    return stack_surface(module) ^ {line for line in PINNED.read_text().splitlines() if line.startswith(module)}
+
+
 if __name__ == "__main__":
+    found = stack_surface(sys.argv[1]) if sys.argv[1:] else public_surface()
     released = PINNED.read_text().splitlines() if PINNED.exists() else []
-    PINNED.write_text("".join(f"{line}\n" for line in sorted(public_surface().union(released))))
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(found.union(released))))

@@ -12,6 +12,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = {name: needs for name, needs in PROJECT["optional-dependencies"].items() if name not in ("test", "dev")}
+STACKS = ["torchtitan", "megatron", "jax"]  # their pins clash with those of other extras
 NEED_TORCH = [name for name, needs in EXTRAS.items() if name == "torch" or "riffle-data[torch]" in needs]
 CORE_TESTS = ["tests/client", "tests/server", "tests/cases", "tests/promises", "tests/golden"]
 pytestmark = pytest.mark.timeout(3600)
@@ -56,7 +57,11 @@ def wheel(tmp_path_factory):
 
 def lowest(extras):
     needs = [*PROJECT["dependencies"], *(each for name in extras for each in EXTRAS[name])]
-    return [each.replace(">=", "==") for each in needs if not each.startswith("riffle-data")]
+    return [each.replace(">=", "==").replace("~=", "==") for each in needs if not each.startswith("riffle-data")]
+
+
+def lowest_of_extras(extras):
+    return set(lowest(extras)) - set(lowest([]))
 
 
 def test_the_wheel_runs_real_jobs_with_the_newest_versions(environment, wheel):
@@ -95,7 +100,7 @@ def test_a_copy_installed_from_git_runs_the_demo(environment):
 
 @pytest.mark.slow
 def test_the_core_passes_its_tests_at_the_lowest_declared_versions(environment, wheel):
-    extras = [name for name in EXTRAS if name not in (*NEED_TORCH, "ray")]
+    extras = [name for name in EXTRAS if name not in (*NEED_TORCH, *STACKS, "ray")]
     environment.install(f"{wheel}[test]", *lowest(extras))
     environment.run_jobs(*extras)
     environment.run_tests(*CORE_TESTS)
@@ -103,7 +108,17 @@ def test_the_core_passes_its_tests_at_the_lowest_declared_versions(environment, 
 
 @pytest.mark.slow
 def test_the_adapters_pass_their_tests_at_the_lowest_declared_versions(environment, wheel):
-    extras = [*NEED_TORCH, "ray"]
-    environment.install(f"{wheel}[test]", "torchdata", *(set(lowest(extras)) - set(lowest([]))))
+    extras = [name for name in (*NEED_TORCH, "ray") if name not in STACKS]
+    environment.install(f"{wheel}[test]", "torchdata", *lowest_of_extras(extras))
     environment.run_jobs(*extras)
     environment.run_tests("tests/frameworks")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stack", STACKS)
+def test_the_adapter_of_a_stack_passes_its_tests_at_the_lowest_declared_version(environment, wheel, stack):
+    environment.install("torch==2.13.0" if stack in NEED_TORCH else "orbax-checkpoint==0.12.13")
+    beside = ["tokenizers<1"] if stack == "torchtitan" else []  # torchtitan's own tokenizer fails under a later one
+    environment.install(f"{wheel}[{stack},test]", *lowest_of_extras([stack]), *beside)
+    tests = f"tests/stacks/test_{stack}.py"
+    assert " passed" in environment.run("pytest", "-q", "-p", "no:cacheprovider", tests, cwd=ROOT)

@@ -39,6 +39,14 @@ def is_packed(batch: Batch) -> bool:
     return isinstance(batch._part.table.columns, PackedColumns)
 
 
+def packed_length(batch: Batch, adapter: str) -> int:
+    if not is_packed(batch):
+        raise RecipeError(
+            f"{adapter} needs sequences of one length. Add `pack: {{length: N, shift: true}}` to the recipe."
+        )
+    return int(batch["input_ids"].shape[1])
+
+
 class Documents:
     """`others` names further columns with a number for each token, which are laid out as the tokens are.
 
@@ -76,7 +84,7 @@ class Documents:
         begins[:, 0] = True
         numbers = begins.cumsum()[real.ravel()]
         self._starts = np.flatnonzero(np.diff(numbers, prepend=0))
-        self._counts = real.sum(axis=1)
+        self.counts = real.sum(axis=1)  # of each row's real tokens
         self._tokens = {name: grid.column(name, 0)[real] for name in others}
         self._tokens |= {"input_ids": grid.tokens[real], "labels": labels[real]}
         self._tokens["labels"][self._starts] = IGNORED_LABEL
@@ -86,7 +94,7 @@ class Documents:
         if continues is not None:
             self._tokens["shift_labels"] = targets = np.roll(self._tokens["labels"], -1)
             continues &= real[:, -1]
-            targets[self._counts.cumsum()[continues] - 1] = last_labels[continues]
+            targets[self.counts.cumsum()[continues] - 1] = last_labels[continues]
         self._has_positions = f"{prefix}position_ids" in batch
         # A stored mask may leave holes within a document, which would part it.
         self._slots = real if is_packed(batch) and "attention_mask" not in batch else self._left_aligned()
@@ -97,7 +105,7 @@ class Documents:
 
     @property
     def share_rows(self) -> bool:
-        return len(self._starts) > int(np.count_nonzero(self._counts))
+        return len(self._starts) > int(np.count_nonzero(self.counts))
 
     def rows(self, with_offsets: bool = False) -> dict[str, Any]:
         """A row for each of the batch's. `with_offsets` adds where documents begin, for flash attention."""
@@ -116,13 +124,19 @@ class Documents:
 
     def flat(self) -> dict[str, Any]:
         """A batch of fillers gives one token of padding, since the other ranks wait for this one's gradients."""
-        count = self._counts.sum()
+        count = self.counts.sum()
         arrays = self._laid_out(np.arange(max(count, 1))[None] < count)
         numbers = (arrays["position_ids"] == 0).cumsum(axis=1, dtype=np.int32) - 1
         return _inputs(arrays | _offsets(arrays["position_ids"]) | {"seq_idx": numbers})
 
+    def with_targets(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The real tokens end to end, the label that each predicts, and their positions."""
+        tokens = self._tokens
+        targets = tokens["shift_labels"] if self.is_shifted else np.roll(tokens["labels"], -1)
+        return tokens["input_ids"], targets, tokens["position_ids"]
+
     def _left_aligned(self) -> np.ndarray:
-        slots: np.ndarray = np.arange(self._width) < self._counts[:, None]
+        slots: np.ndarray = np.arange(self._width) < self.counts[:, None]
         return slots
 
     def _laid_out(self, slots: np.ndarray) -> dict[str, Any]:
