@@ -62,7 +62,7 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
         self.max_num_documents = config.max_num_documents
         # Under "drop" a training step holds the same sequences on any number of ranks, also across an epoch's end.
         last = "drop" if config.repeat and not config.options.get("evaluation") else "pad"
-        options = {"last": last} | config.options
+        options: dict[str, Any] = {"last": last} | config.options
         self.stream = Stream(config.recipe, sequences, rank=dp_rank, world_size=dp_world_size, **options)
 
     def __iter__(self) -> Iterator[Any]:
