@@ -68,9 +68,11 @@ class Parquet(Format):
         with reporting_damage(file, KIND):
             is_one_group = len(scan.pieces) == 1 == piece.stop - piece.start
             is_small = is_one_group and file.size <= _SMALL_FILE_BYTES and piece.size <= HUGE_PIECE_BYTES
-            for batch in (_read_small_file if is_small else _read_piece)(file, piece, columns, unit):
+            decoded = (_read_small_file if is_small else _read_piece)(file, piece, columns, unit)
+            batches = (_with_valid_text(file, batch) for batch in decoded)
+            # Decoding empties the processor's caches, so the Python that follows is cheaper for all batches in a row.
+            for batch in list(batches) if piece.size <= HUGE_PIECE_BYTES else batches:
                 rows += batch.num_rows
-                _check_text(file, batch)
                 yield typed_as(scan.schema, batch)
         if rows != piece.rows:
             raise damaged(file, KIND, f"row groups that should hold {piece.rows:,} rows hold {rows:,}")
@@ -128,7 +130,7 @@ def _read_whole(
                 yield from table.combine_chunks().to_batches()
 
 
-def _check_text(file: File, batch: pa.RecordBatch) -> None:
+def _with_valid_text(file: File, batch: pa.RecordBatch) -> pa.RecordBatch:
     """Arrow does not check that a column which is marked as text is UTF-8."""
     for number, field in enumerate(batch.schema):
         if _has_text(field.type):
@@ -139,6 +141,7 @@ def _check_text(file: File, batch: pa.RecordBatch) -> None:
                     f"column {field.name!r} of {file.path} is marked as text, but is not valid ({error}). "
                     "Write it as UTF-8 or as binary, or leave it out with `columns`."
                 ) from None
+    return batch
 
 
 def _has_text(kind: pa.DataType) -> bool:
