@@ -45,7 +45,7 @@ class LoadQueue:
         self._load, self._limit, self._is_full = load, limit, is_full
         self._work_to_do = threading.Condition(threading.Lock())
         self._lanes: dict[tuple[BlockSet, bool], _Lane] = {}  # the one whose turn it is comes first
-        self._in_flight = self._threads = self._idle = 0
+        self._in_flight = self._threads = self._idle = self._busy = 0
 
     def need(self, block_set: BlockSet, keys: Iterable[int]) -> list[Future[Block]]:
         futures = []
@@ -85,15 +85,18 @@ class LoadQueue:
         return self._lanes[block_set, local]
 
     def _wake(self) -> None:
-        """Gets one more thread going if there is work for it. That one does the same."""
-        if self._choose() is None:
+        """Gets one more thread going if there is work for it. That one does the same.
+
+        One that is between loads will look by itself. Each further thread would keep free memory of its own.
+        """
+        if self._threads > self._idle + self._busy or self._choose() is None:
             return
         if self._idle:
             self._idle -= 1
             self._work_to_do.notify()
         elif self._threads < _MOST_THREADS:
-            self._threads += 1
             threading.Thread(target=self._work, name="load", daemon=True).start()
+            self._threads += 1
 
     def _choose(self) -> tuple[tuple[BlockSet, bool], OrderedDict[int, int]] | None:
         """The lane and the queue whose first load may begin now."""
@@ -124,6 +127,7 @@ class LoadQueue:
             lane = self._lanes[name] = self._lanes.pop(name)
             key, lane.running[key] = waiting.popitem(last=False)
             self._in_flight += lane.running[key]
+            self._busy += 1
             self._wake()
         return lane, key
 
@@ -135,6 +139,7 @@ class LoadQueue:
             outcome = error
         with self._work_to_do:
             self._in_flight -= lane.running.pop(key)
+            self._busy -= 1
             ended = [key]
             if isinstance(outcome, Unavailable):  # or each of the others would wait out the same fault in turn
                 lane.rests_until = time.monotonic() + _REST_SECONDS

@@ -189,7 +189,7 @@ class BlockStore:
                 if not keeps or (room > self.room if block_set.blocks[key].memory else on_disk):
                     self._drop(block_set, [key])
         self._since_sweep, self._swept_at = 0, time.monotonic()
-        if self.room < self.limit // 2 and self._swept_at - self._trimmed_at > self._seconds_between_trims():
+        if self.room < self.limit * 3 // 4 and self._swept_at - self._trimmed_at > self._seconds_between_trims():
             self._trimmed_at = self._swept_at
             native.release_free_memory()
 
