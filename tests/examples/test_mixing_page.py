@@ -68,6 +68,7 @@ def test_the_programs_run():
     for program in blocks("python"):
         exec(program, names)
 
+    assert names["drawn"] == pytest.approx({"web": 7030, "code": 2220, "math": 740}, abs=20)
     assert all(texts.keys() == {task} for task, texts in steps if task)
     assert names["correct"] == names["seen"] == {"web": 5, "code": 5, "math": 5}
     assert sum((texts for _, texts in steps[-100:]), Counter())["math"] == pytest.approx(1600, abs=64)
