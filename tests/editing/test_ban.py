@@ -14,7 +14,7 @@ import riffle
 from riffle._wire.checkpoint import decode
 from tests.cases.streams import write, write_jsonl, write_parquet
 from tests.editing.data import PER_ROW, checkpoint_after, entry, samples, write_row_set, write_source
-from tests.support.commands import run_here
+from tests.support.commands import json_lines, run_here
 from tests.support.servers import ServerProcess, write_recipe
 from tests.support.token_files import write_megatron
 
@@ -345,3 +345,12 @@ def test_origins_survive_the_merging_of_replicas_and_a_packed_batch_has_none(rep
         assert list(zip(batch.shard, batch.row_number.tolist(), strict=True)) == origins
     with riffle.Stream("concat", 4, server=both) as stream, pytest.raises(riffle.RiffleError, match="riffle explain"):
         _ = stream.batch_at(0).shard
+
+
+def test_peek_leaves_out_the_fillers_of_banned_rows(tmp_path):
+    plain = {"sources": [write_source(tmp_path / "a", [40, 30, 50])]}
+    banned = write_recipe(tmp_path / "r.yaml", plain | {"ban": write_row_set(tmp_path / "ban.jsonl", BANNED)})
+    kept = [sample["id"] for sample in samples(plain) if sample["id"] not in BANNED]
+
+    assert [row["id"] for row in json_lines("peek", banned, "--all")] == kept
+    assert [row["id"] for row in json_lines("peek", banned, "-n", 9)] == kept[:9]

@@ -95,14 +95,17 @@ async def _print_samples(store: BlockStore, stream_state: StreamState, left: flo
 
 
 def _as_received(span: Span, tables: Sequence[GatheredTable]) -> tuple[pa.RecordBatch, list[int], bool]:
-    """The span's samples as a client would have them, their sources, and whether they end the epoch."""
+    """The span's samples as a client would have them but without fillers, their sources, and whether they end the epoch."""
     (table,) = tables
     print_notes(table.bad_samples)
     payload = PayloadReader(table.payload or ())
     data = bytearray(payload.left)
     payload.read_into(memoryview(data))
     received = SpanTable.from_part(bytes(data), table.sources)
-    return received.columns.arrow(0, len(table.sources)), table.sources.tolist(), span.ends_epoch
+    samples, sources = received.columns.arrow(0, len(table.sources)), table.sources
+    if received.valid is not None:
+        samples, sources = samples.filter(received.valid), sources[received.valid]
+    return samples, sources.tolist(), span.ends_epoch
 
 
 def _line(row: dict[str, Any]) -> str:
