@@ -6,7 +6,7 @@ resources: [namespace.yaml, replicas.yaml]
 # Add training-job.yaml to the resources to try the replicas.
 
 images:
-  - {name: riffle, newName: registry.example.com/riffle, newTag: "1.0.0"}
+  - {name: riffle, newName: registry.example.com/riffle, newTag: "1.1.0"}
 
 configMapGenerator:
   - name: riffle-settings
