@@ -20,6 +20,7 @@ import warnings
 from pathlib import Path
 
 import botocore.session
+import psutil
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
@@ -42,6 +43,21 @@ os.killpg(0, signal.SIGKILL)
 
 class S3Server:
     def __enter__(self):
+        for _ in range(5):
+            self._start()
+            if not self._is_spinning():
+                return self
+            self._stack.close()
+        raise RuntimeError("The S3 server is busy with nothing to do, after every start.")
+
+    def _is_spinning(self):
+        """A race at the start of SeaweedFS 4.18 can leave it sending itself megabytes a second, on a whole core."""
+        [server] = psutil.Process(self._process.pid).children()
+        before = server.io_counters().write_chars
+        time.sleep(0.3)
+        return server.io_counters().write_chars - before > 100_000
+
+    def _start(self):
         with contextlib.ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="riffle-s3-")))
             self._ports = _free_ports(4)
@@ -70,7 +86,6 @@ class S3Server:
             self._wait_until_writable()
             self.client = self._connect(attempts=6)  # SeaweedFS now and then leaves a write unanswered
             self._stack = stack.pop_all()
-        return self
 
     def __exit__(self, *_):
         self._stack.close()
