@@ -27,7 +27,7 @@ from riffle_server.storage.secrets import redact
 
 _MANY_PASSES = 4  # beyond about this many, a repeated sample teaches a model much less than a new one
 _BATCHES_IN_WINDOW = 10  # with fewer, consecutive batches are largely the same few blocks
-_SAMPLES_FROM_BLOCK = 16  # in one step; docs/scaling.md measures what more would cost
+_SAMPLES_FROM_BLOCK = 8  # in one step. In the experiment of docs/scaling.md, this many raise the loss by 1.7%
 _MANY_READS = 2  # times what is delivered
 _NAMES_SHOWN = 5
 _COLUMNS_SHOWN = 40
@@ -158,7 +158,7 @@ def _about_sources(sources: Sequence[SourceForecast], budget: int, batch_size: i
         f"{each.name} ({in_step:,.0f} samples from {_counted(each.window.blocks, 'block')})"
         for each in sources
         if each.window and not each.window.is_whole
-        if (in_step := batch_size * each.drawn / budget) > _SAMPLES_FROM_BLOCK * each.window.blocks
+        if (in_step := batch_size * each.drawn / budget) >= _SAMPLES_FROM_BLOCK * each.window.blocks
     ]
     if crowded:
         yield (

@@ -122,7 +122,7 @@ def test_a_step_of_many_more_samples_than_the_window_has_blocks_is_warned_of(rec
         path = recipe([tmp_path / "narrow.npy"], shuffle={"window": window})
         return planned(path, "--batch-size", batch_size)["warnings"]
 
-    assert warnings("8MiB", 128) == warnings("all", 512) == []
+    assert warnings("8MiB", 32) == warnings("all", 512) == []
     (warning,) = warnings("8MiB", 512)
     assert "few blocks in a step" in warning and "512 samples from 8 blocks" in warning
 
