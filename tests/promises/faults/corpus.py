@@ -12,10 +12,12 @@ import riffle
 from tests.support.servers import ServerProcess, write_recipe
 
 EPOCH = 499  # a prime, so that epochs end within a step
-SHARDS = {"tables": 32, "lines": 24, "lazy": 9}
+SHARDS = {"tables": 32, "lines": 24, "lazy": 9, "parts": 6, "loaded": 1}
 ROWS_IN_SHARD = 42  # about a third of a block
 ROWS_IN_WINDOWS = 1024  # of all sources, with what is prefetched
-SIZES = {source: shards * ROWS_IN_SHARD for source, shards in SHARDS.items()}
+LIMIT, KINDS = 700, 3
+SIZES = {source: SHARDS[source] * ROWS_IN_SHARD for source in ("tables", "lazy", "loaded")} | {"lines": LIMIT}
+SIZES |= {f"parts/{kind}": SHARDS["parts"] * ROWS_IN_SHARD // KINDS for kind in range(KINDS)}
 
 
 def checksum(text):
@@ -30,10 +32,21 @@ def write_corpus(folder):
         for shard in range(shards):
             texts = [rng.randbytes(rng.randrange(2000, 6000)).hex() for _ in range(ROWS_IN_SHARD)]
             rows = [{"id": number, "text": text} for number, text in enumerate(texts, len(written))]
-            written += [(source, checksum(text)) for text in texts]
+            names = [f"parts/{row['id'] % KINDS}" if source == "parts" else source for row in rows]
+            written += zip(names, map(checksum, texts), strict=True)
             stem = folder / source / f"{shard:02}"
             if source == "tables":  # plain pages, in which only the run's own checksums would notice damage
                 pq.write_table(pa.Table.from_pylist(rows), f"{stem}.parquet", compression="none", use_dictionary=False)
+            elif source == "parts":
+                rows = [row | {"meta": {"kind": row["id"] % KINDS}} for row in rows]
+                pq.write_table(pa.Table.from_pylist(rows), f"{stem}.parquet")
+            elif source == "loaded":  # the texts lie in files of their own
+                (folder / "texts").mkdir()
+                for row in rows:
+                    (folder / "texts" / str(row["id"])).write_text(row["text"])
+                stem.with_suffix(".jsonl").write_bytes(
+                    _as_lines({"id": row["id"], "file": str(row["id"])} for row in rows)
+                )
             elif source == "lazy" and shard % 3:
                 stem.with_suffix(".jsonl.gz").write_bytes(gzip.compress(_as_lines(rows), 1))
             else:
@@ -45,16 +58,23 @@ def _as_lines(rows):
     return "".join(f"{json.dumps(row)}\n" for row in rows).encode()
 
 
-def recipe(root, **in_each_source):
-    lazy = {"scan": "lazy", "shuffle": {"window": "512KiB"}}  # a shard is five of its blocks
-    own = {"tables": {"weight": 0.5}, "lines": {"weight": 0.3}, "lazy": {"weight": 0.2, **lazy}}
-    sources = [{"name": name, "path": f"{root}/{name}/", **own[name], **in_each_source} for name in SHARDS]
-    return {"seed": 7, "epoch": EPOCH, "shuffle": {"window": "3MiB"}, "sources": sources}
+def recipe(root, only_ids=False):
+    own = {
+        "tables": {"weight": 0.4},
+        "lines": {"weight": 0.3, "splits": {"train": 9, "test": 1}, "split_by": "content", "limit": LIMIT},
+        "lazy": {"weight": 0.2, "scan": "lazy", "shuffle": {"window": "512KiB"}},  # a shard is five of its blocks
+        "parts": {"weight": 0.08, "partition": {"by": "meta.kind"}, "mix": "equal"},
+        "loaded": {"weight": 0.02} | ({} if only_ids else {"load": {"loaded": "file"}, "load_root": f"{root}/texts/"}),
+    }
+    columns = {"columns": ["id"]} if only_ids else {}
+    sources = [{"name": name, "path": f"{root}/{name}/", **own[name], **columns} for name in SHARDS]
+    ramp = {"at": 2000, "over": 64_000, "weights": {"tables": 30, "lines": 40, "lazy": 20, "parts": 9, "loaded": 1}}
+    return {"seed": 7, "epoch": EPOCH, "shuffle": {"window": "3MiB"}, "sources": sources, "schedule": [ramp]}
 
 
 def calm_order(folder, home, positions):
     """The id at each position, from one rank on a fresh server that reads local files."""
-    served = write_recipe(home / "calm.yaml", recipe(folder, columns=["id"]))
+    served = write_recipe(home / "calm.yaml", recipe(folder, only_ids=True))
     ids = []
     with ServerProcess(served, home) as server, riffle.Stream("calm", EPOCH, server=server.address) as stream:
         while len(ids) < positions:

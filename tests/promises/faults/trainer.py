@@ -55,7 +55,9 @@ def in_turn(streams):
 
 
 def describe(batch):
-    checksums = [zlib.crc32(text.encode()) for text in batch["text"]]
+    checksums = [
+        zlib.crc32(loaded or text.encode()) for text, loaded in zip(batch["text"], batch["loaded"], strict=True)
+    ]
     samples = zip(batch.position.tolist(), batch["id"].tolist(), batch.source, checksums, strict=True)
     return {
         "step": batch.step,
