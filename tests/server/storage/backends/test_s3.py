@@ -204,6 +204,8 @@ def test_reads_over_tls_trust_only_the_given_authority(s3, url, tmp_path, monkey
         trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
         proxy.rates["reset"] = 1  # ends the connection that was made on trust
         monkeypatch.setenv("RIFFLE_STORAGE_PATIENCE", "0.1")
+        with pytest.raises(Unavailable):  # on a slow machine, the reset alone uses up the patience
+            file.read(0, 10)
         with pytest.raises(Unavailable, match="CERTIFICATE_VERIFY_FAILED"):
             file.read(0, 10)
 
