@@ -11,6 +11,7 @@ from ctypes import Array
 from multiprocessing.synchronize import Barrier
 
 import numpy as np
+import pyarrow as pa
 
 import riffle
 from benchmarks.corpora import corpus
@@ -21,12 +22,13 @@ from benchmarks.workloads import RECIPE_NAME, TEXT_ROWS, recipe_for
 
 RANKS, PROCESSES, BATCH_SIZE = 4096, 32, 4
 SECONDS, STEP_SECONDS, BUDGET_GIB = 600, 2, 2
-PATIENCE_SECONDS = 300
+PATIENCE_SECONDS = 900  # gRPC polls in each idle stream, and together they take about two cores
 
 
 def _read(address: str, ranks: range, barrier: Barrier, ids: Array) -> None:
     """Some ranks' loops. As in training, none starts a step until all have the last."""
     os.nice(19)  # they stand for other machines, so the server comes first
+    pa.set_memory_pool(pa.system_memory_pool())  # the default takes huge pages for each stream's thread
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     own = np.frombuffer(ids, np.int64).reshape(RANKS, BATCH_SIZE)
