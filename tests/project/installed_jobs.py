@@ -205,4 +205,4 @@ def ray():
 if __name__ == "__main__":
     readme(sys.argv[1])
     for extra in sys.argv[2:]:
-        globals()[extra]()
+        globals()[extra.replace("-", "_")]()

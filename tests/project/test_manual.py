@@ -88,7 +88,7 @@ def test_every_environment_variable_is_in_the_manual():
 def test_the_readme_lists_just_the_extras_that_there_are():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     listed = re.search(r"The extras are (.*?), as in", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert set(re.findall(r"`(\w+)`", listed)) == extras.keys() - {"test", "dev"}
+    assert set(re.findall(r"`([\w-]+)`", listed)) == extras.keys() - {"test", "dev"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -118,7 +118,7 @@ class _SparseCopy:
 
 
 def _open(file: File) -> _SparseCopy:
-    require_extra("array_record", "array_record", "ArrayRecord files")
+    require_extra("array-record", "array_record", "ArrayRecord files")
     require_worker()
     with _reporting_damage(file):
         return file.memo("array_record", lambda: _SparseCopy(file), lambda copy: _OPEN_BYTES + 8 * len(copy.footer))
