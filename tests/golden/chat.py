@@ -11,7 +11,7 @@ from pathlib import Path
 
 import riffle
 from tests.cases.streams import write, write_jsonl
-from tests.server.stages.test_tokenizer import write_folder
+from tests.server.stages.tokens.test_tokenizer import write_folder
 
 RECORDED = Path(__file__).with_name("chat.json")
 TEMPLATE = (

@@ -30,8 +30,8 @@ from riffle_server.service.access.recipes import recipe_at
 from riffle_server.service.state import Resources
 from riffle_server.stages.clips import ClipsStage
 from riffle_server.stages.rows import row_ids, shards_and_rows
-from riffle_server.stages.tokenizer import Tokenizer
-from riffle_server.stages.tokenizer_files import read_tokenizer
+from riffle_server.stages.tokens.tokenizer import Tokenizer
+from riffle_server.stages.tokens.tokenizer_files import read_tokenizer
 from riffle_server.storage.secrets import redact
 
 Finding = tuple[Visit, Origin]

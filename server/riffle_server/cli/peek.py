@@ -95,7 +95,7 @@ async def _print_samples(store: BlockStore, stream_state: StreamState, left: flo
 
 
 def _as_received(span: Span, tables: Sequence[GatheredTable]) -> tuple[pa.RecordBatch, list[int], bool]:
-    """The span's samples as a client would have them but without fillers, their sources, and whether they end the epoch."""
+    """The span's samples, without fillers; their sources; and whether they end the epoch."""
     (table,) = tables
     print_notes(table.bad_samples)
     payload = PayloadReader(table.payload or ())

@@ -23,8 +23,8 @@ from riffle_server.run.run_order import StreamState
 from riffle_server.run.seen import REPACKED
 from riffle_server.stages.editing.names import written_name, written_path
 from riffle_server.stages.editing.row_set import SCHEMA
-from riffle_server.stages.pack_layout import lay_out
 from riffle_server.stages.rows import shards_and_rows
+from riffle_server.stages.tokens.pack_layout import lay_out
 
 
 class SourceSummary(NamedTuple):

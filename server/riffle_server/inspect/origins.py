@@ -14,7 +14,7 @@ from riffle_server.order.keys import Ints
 from riffle_server.order.window import ROW_BITS, ROW_MASK
 from riffle_server.run.scanned_recipe import ScannedRecipe
 from riffle_server.run.seen import REPACKED
-from riffle_server.stages.pack_layout import Layout, lay_out
+from riffle_server.stages.tokens.pack_layout import Layout, lay_out
 
 _KEPT_BLOCKS = 512
 

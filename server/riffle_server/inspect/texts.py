@@ -15,7 +15,7 @@ from riffle_server.order.window import ROW_BITS
 from riffle_server.run.scanned_recipe import ScannedRecipe
 from riffle_server.stages.rows import row_ids
 from riffle_server.stages.tokenize import TokenizeStage
-from riffle_server.stages.tokenizer import Tokenizer
+from riffle_server.stages.tokens.tokenizer import Tokenizer
 
 _KEPT_BLOCKS = 256
 

@@ -16,7 +16,7 @@ from riffle_server.catalog.lazy.estimates import Estimate
 from riffle_server.run.scanned_recipe import ScannedRecipe
 from riffle_server.stages.rows import TOKENS
 from riffle_server.stages.tokenize import TokenizeStage
-from riffle_server.stages.tokenizer import Tokenizer
+from riffle_server.stages.tokens.tokenizer import Tokenizer
 
 _BLOCKS_READ = 16
 _CONTEXT = 8  # tokens. Some decoders drop a space at the start of whatever they are given

@@ -43,10 +43,10 @@ from riffle_server.stages.columns import ColumnsStage
 from riffle_server.stages.editing.loose_files import LooseFiles
 from riffle_server.stages.editing.names import written_name
 from riffle_server.stages.editing.row_set import RowSet
-from riffle_server.stages.packer import Packer, as_companion, narrowest_type, packed_schema
 from riffle_server.stages.registry import STAGES
 from riffle_server.stages.rows import ROW_ID, Mask, shards_and_rows
 from riffle_server.stages.samples import SampleBatch, SampleContext, SampleStage
+from riffle_server.stages.tokens.packer import Packer, as_companion, narrowest_type, packed_schema
 from riffle_server.storage.access import Storage
 from riffle_server.storage.file_list import FileList, FileListInfo
 from riffle_server.storage.secrets import redact_path

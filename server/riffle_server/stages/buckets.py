@@ -16,7 +16,6 @@ from riffle_server.recipe.node import Node
 from riffle_server.recipe.settings import Scope
 from riffle_server.recipe.values import Source
 from riffle_server.stages.base import BlockStage, Context
-from riffle_server.stages.packer import list_lengths
 from riffle_server.stages.partition import (
     as_floats,
     first_missing,
@@ -27,6 +26,7 @@ from riffle_server.stages.partition import (
     parse_edges,
 )
 from riffle_server.stages.rows import Rows
+from riffle_server.stages.tokens.packer import list_lengths
 
 LENGTH = "riffle.length"  # the column that it makes. No batch has it
 MAX_BUCKETS = 256

@@ -1,6 +1,6 @@
 """`pack` fills sequences of one length with documents.
 
-Each pass packs a block anew, so the work is done when a block is read: see packer.py. The scan counts the sequences.
+Each pass packs a block anew, so the work is done when a block is read: see tokens/packer.py. The scan counts the sequences.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from riffle_server.recipe.settings import Scope
 from riffle_server.recipe.values import Pack, Source
 from riffle_server.stages.base import BlockStage, Context
 from riffle_server.stages.fields import find_field
-from riffle_server.stages.packer import is_number_list
 from riffle_server.stages.rows import TOKENS
+from riffle_server.stages.tokens.packer import is_number_list
 
 _KEYS = ("length", "column", "method", "too_long", "max_documents", "shift", "eos", "pad")
 _MADE_BY_PACKING = (TOKENS, "position_ids", "segment_ids")

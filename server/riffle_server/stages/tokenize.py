@@ -20,11 +20,11 @@ from riffle_server.stages.chat.options import CHAT_KEYS, Chat, parse_chat
 from riffle_server.stages.columns import ColumnsStage
 from riffle_server.stages.fields import find_field
 from riffle_server.stages.pack import TOKEN_LABELS, PackStage
-from riffle_server.stages.packer import is_number_list
 from riffle_server.stages.rows import TOKENS, Rows
 from riffle_server.stages.template import TemplateStage
-from riffle_server.stages.tokenizer import Tokenizer
-from riffle_server.stages.tokenizer_files import INSTALL, read_template, read_tokenizer
+from riffle_server.stages.tokens.packer import is_number_list
+from riffle_server.stages.tokens.tokenizer import Tokenizer
+from riffle_server.stages.tokens.tokenizer_files import INSTALL, read_template, read_tokenizer
 from riffle_server.storage.secrets import redact_path
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from riffle import DataError, RecipeError
 from riffle_server.catalog.catalog import Catalog
 from riffle_server.recipe.parse import parse_recipe
 from riffle_server.stages.tokenize import TokenizeStage
-from riffle_server.stages.tokenizer import Tokenizer
+from riffle_server.stages.tokens.tokenizer import Tokenizer
 from riffle_server.storage.backends.local import LocalFile
 from riffle_server.storage.cache.cache import Cache
 from riffle_server.storage.counters import COUNTERS

@@ -12,7 +12,7 @@ from riffle_server.catalog.index.parts import Measure, Part, ShardParts
 from riffle_server.order import constants
 from riffle_server.order.keys import Ints
 from riffle_server.recipe.values import Pack
-from riffle_server.stages.pack_layout import width
+from riffle_server.stages.tokens.pack_layout import width
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,8 +17,8 @@ from riffle_server.catalog.index.parts import Part, ShardParts
 from riffle_server.order.bucket_edges import Floats
 from riffle_server.order.keys import Ints
 from riffle_server.stages.buckets import LENGTH
-from riffle_server.stages.packer import list_lengths
 from riffle_server.stages.partition import VALUE, PartitionStage
+from riffle_server.stages.tokens.packer import list_lengths
 from riffle_server.storage.cache.cache import Cache
 
 

@@ -26,9 +26,9 @@ from riffle_server.formats.base import TokenFormat
 from riffle_server.formats.columnar import as_stream
 from riffle_server.order.constants import PIECE_TOKENS
 from riffle_server.order.keys import Ints
-from riffle_server.stages.packer import list_lengths
 from riffle_server.stages.pipeline import Pipeline
 from riffle_server.stages.rows import TOKENS, ShardInfo
+from riffle_server.stages.tokens.packer import list_lengths
 from riffle_server.storage.access import remote_protocol
 from riffle_server.storage.cache.cache import Cache
 

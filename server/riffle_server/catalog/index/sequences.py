@@ -12,7 +12,7 @@ from riffle_server.catalog.index.snapshot import BlockReader
 from riffle_server.catalog.runners.tasks import JsonTask, Progress, Runner
 from riffle_server.order.keys import Ints
 from riffle_server.recipe.values import Pack
-from riffle_server.stages.pack_layout import lay_out, sequences_in, width
+from riffle_server.stages.tokens.pack_layout import lay_out, sequences_in, width
 
 _BLOCKS_IN_TASK = 64
 _COUNTS = ("sequences", "real tokens", "documents that are too long", "length of the longest")

@@ -25,9 +25,9 @@ from riffle_server.formats.base import TokenFormat
 from riffle_server.order.keys import Ints
 from riffle_server.recipe.values import Pack
 from riffle_server.stages.buckets import LENGTH
-from riffle_server.stages.pack_layout import packed_lengths
 from riffle_server.stages.partition import VALUE
 from riffle_server.stages.rows import row_ids
+from riffle_server.stages.tokens.pack_layout import packed_lengths
 from riffle_server.storage.access import remote_protocol
 from riffle_server.storage.cache.cache import Cache
 

@@ -20,7 +20,7 @@ from riffle_server.order.keys import Ints
 from riffle_server.order.ranges import spread
 from riffle_server.order.runs import Runs
 from riffle_server.order.window import ROW_BITS
-from riffle_server.stages.pack_layout import lay_out
+from riffle_server.stages.tokens.pack_layout import lay_out
 
 _BLOCKS_IN_TASK = 16
 _THREADS = ThreadRunner()

@@ -26,9 +26,9 @@ from riffle_server.formats.base import Ambiguous
 from riffle_server.formats.registry import find_format
 from riffle_server.order.keys import key
 from riffle_server.recipe.values import Source
-from riffle_server.stages.pack_layout import lay_out, packed_lengths, width
-from riffle_server.stages.packer import list_lengths
 from riffle_server.stages.rows import shards_and_rows
+from riffle_server.stages.tokens.pack_layout import lay_out, packed_lengths, width
+from riffle_server.stages.tokens.packer import list_lengths
 from riffle_server.storage.cache.cache import Cache
 
 log = logging.getLogger(__name__)

@@ -28,10 +28,10 @@ from riffle_server.catalog.listing.listing import ListedShard
 from riffle_server.order import constants
 from riffle_server.order.keys import Ints
 from riffle_server.recipe.values import Source
-from riffle_server.stages.pack_layout import width
-from riffle_server.stages.packer import list_lengths
 from riffle_server.stages.rows import shards_and_rows
 from riffle_server.stages.splits import SplitsStage
+from riffle_server.stages.tokens.pack_layout import width
+from riffle_server.stages.tokens.packer import list_lengths
 from riffle_server.storage.cache.cache import Cache
 
 _NONE = np.empty(0, np.int64)

@@ -24,9 +24,9 @@ from riffle_server.catalog.listing.listing import ListedShard
 from riffle_server.formats.base import Ambiguous
 from riffle_server.formats.schema import conform
 from riffle_server.stages.base import Context
-from riffle_server.stages.packer import list_lengths
 from riffle_server.stages.pipeline import Pipeline
 from riffle_server.stages.rows import Rows, ShardInfo, row_ids
+from riffle_server.stages.tokens.packer import list_lengths
 
 _FIRST_ROWS = "With `scan: lazy` a source has the columns of its first rows."
 

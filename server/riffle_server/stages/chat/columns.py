@@ -18,7 +18,7 @@ from riffle_server.stages.chat.options import Chat
 from riffle_server.stages.chat.template import TemplateProblem
 from riffle_server.stages.chat.turns import Example, Malformed, parsed, read_tools, read_turns, values_of, with_prompt
 from riffle_server.stages.rows import TOKENS, Rows
-from riffle_server.stages.tokenizer import Tokenizer
+from riffle_server.stages.tokens.tokenizer import Tokenizer
 from riffle_server.workers.pool import WorkerFailed
 
 MASK = "loss_mask"

@@ -15,7 +15,7 @@ from riffle_server.stages.chat.answers import AnswerFinder
 from riffle_server.stages.chat.masks import Masker
 from riffle_server.stages.chat.template import ChatTemplate, Span, TemplateProblem
 from riffle_server.stages.chat.turns import Example, Malformed, Turn, trained_turns
-from riffle_server.stages.tokenizer import Tokenizer
+from riffle_server.stages.tokens.tokenizer import Tokenizer
 
 MAX_SECONDS = 10  # of CPU time, to render one conversation
 _USUAL_ROLES = ("system", "user", "assistant", "tool")

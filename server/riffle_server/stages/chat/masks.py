@@ -17,7 +17,7 @@ import numpy.typing as npt
 
 from riffle_server.stages.chat.template import Span
 from riffle_server.stages.chat.turns import shared_length
-from riffle_server.stages.tokenizer import Tokenizer
+from riffle_server.stages.tokens.tokenizer import Tokenizer
 
 _SHORT = 200  # characters of a stretch whose tokens are worth remembering
 

@@ -6,8 +6,8 @@ from riffle_server.stages.chat import encoder as encoder_module
 from riffle_server.stages.chat.encoder import ExampleEncoder
 from riffle_server.stages.chat.template import TemplateProblem
 from riffle_server.stages.chat.turns import Example, Malformed, read_turns
-from riffle_server.stages.tokenizer import Tokenizer
-from riffle_server.stages.tokenizer_files import read_tokenizer
+from riffle_server.stages.tokens.tokenizer import Tokenizer
+from riffle_server.stages.tokens.tokenizer_files import read_tokenizer
 from tests.support.chat import TEMPLATES, TOOLS, conversations, template, write_chat_tokenizer
 
 QUESTION, ANSWER = {"role": "user", "content": "Rain?"}, {"role": "assistant", "content": "Yes."}

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 import riffle
-from riffle_server.stages.tokenizer import Tokenizer
-from riffle_server.stages.tokenizer_files import read_tokenizer
+from riffle_server.stages.tokens.tokenizer import Tokenizer
+from riffle_server.stages.tokens.tokenizer_files import read_tokenizer
 from tests.cases.streams import column, in_order, recipe_of, unpadded, write, write_jsonl
 
 pytest.importorskip("tokenizers")

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from riffle import RecipeError
 from riffle._wire.columns import dtype_of
-from riffle_server.stages.tokenizer_files import INSTALL, Token, TokenizerFiles
+from riffle_server.stages.tokens.tokenizer_files import INSTALL, Token, TokenizerFiles
 
 _TEXTS_AT_ONCE_BYTES = 2 << 20  # an encoding takes about a hundred times the memory of its text
 _USUAL_EOS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]")

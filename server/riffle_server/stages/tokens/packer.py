@@ -17,8 +17,8 @@ from riffle_server.formats.limits import READ_BATCH_BYTES
 from riffle_server.native import address_of, copy_ranges
 from riffle_server.order.keys import Ints
 from riffle_server.recipe.values import Pack
-from riffle_server.stages.pack_layout import Layout, lay_out, packed_lengths, width
 from riffle_server.stages.rows import TOKENS, Mask
+from riffle_server.stages.tokens.pack_layout import Layout, lay_out, packed_lengths, width
 
 Numbers = npt.NDArray[Any]
 _MASKS = ("loss_mask", "attention_mask")  # where one is absent, every token counts

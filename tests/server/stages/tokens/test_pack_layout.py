@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from riffle_server.recipe.values import Pack
-from riffle_server.stages.pack_layout import lay_out
+from riffle_server.stages.tokens.pack_layout import lay_out
 
 
 @pytest.mark.parametrize("method", ["concat", "best_fit"])

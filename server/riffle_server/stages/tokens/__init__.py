@@ -1,0 +1,1 @@
+"""What the stages `tokenize` and `pack` are made of: loading a tokenizer, and laying documents out in sequences."""
