@@ -1,6 +1,7 @@
 """Accelerate keeps its settings for the life of a process, so each test runs in processes of its own."""
 
 import importlib
+import shutil
 import sys
 import tomllib
 from unittest import mock
@@ -188,6 +189,27 @@ def test_set_ups_that_would_drop_or_repeat_samples_are_errors(rows, tmp_path):
             trainer_for(tmp_path).evaluate(stream)
         with pytest.raises(riffle.RecipeError, match="auto_find_batch_size"):
             trainer_for(tmp_path, stream, auto_find_batch_size=True).train()
+
+    recipe = rows(100)
+    assert on_ranks(1, run) == 0
+
+
+def test_a_checkpoint_whose_save_was_cut_off_is_named_and_deleting_it_lets_the_run_go_on(rows, tmp_path):
+    def train(resume):
+        trainer = trainer_for(tmp_path, riffle.Stream(recipe, 10), max_steps=2, save_steps=1)
+        trainer.train(resume)
+        return trainer.model.seen
+
+    def run():
+        whole, state = train(None), tmp_path / "checkpoint-2" / "trainer_state.json"
+        for damage in (lambda: state.write_text(state.read_text()[:50]), state.unlink):
+            damage()
+            with pytest.raises(riffle.CheckpointError, match=r"checkpoint-2 is incomplete.*Delete"):
+                train(True)
+        with pytest.raises(FileNotFoundError):  # no advice to delete the whole run
+            train(str(tmp_path))
+        shutil.rmtree(state.parent)
+        assert train(True) == whole[1:]
 
     recipe = rows(100)
     assert on_ranks(1, run) == 0

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -158,7 +160,16 @@ class Trainer(transformers.Trainer):
 
     def _saved_state(self, folder: Path) -> tuple[Mapping[str, Any], int]:
         """The stream's state, and the optimizer steps taken."""
-        trainer_state = transformers.TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME))
+        try:
+            trainer_state = transformers.TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME))
+        except (FileNotFoundError, json.JSONDecodeError):  # the Trainer writes this file last
+            if not (folder.is_dir() and re.fullmatch(r"checkpoint-\d+", folder.name)):
+                raise  # never advise deleting any other folder
+            # Falling back is not safe: nodes with disks of their own could choose different steps.
+            raise CheckpointError(
+                f"{folder} is incomplete, as after a crash in the middle of a save: its {TRAINER_STATE_NAME} is "
+                "missing or cut short. Delete that folder, so that the checkpoint before it is the last, and run again."
+            ) from None
         saved: Any = trainer_state.stateful_callbacks
         if _KEY not in saved and not self.args.ignore_data_skip:
             raise CheckpointError(
