@@ -27,10 +27,11 @@ def train(resume=None):
 
 def follow(console):
     command, *shown = console.removeprefix("$ riffle ").splitlines()
-    command, _, file = command.partition(" > ")
+    command, _, file = command.partition(" >> ")
     printed = run_here(*shlex.split(command))[0]
     if file:
-        Path(file).write_text(printed)
+        with Path(file).open("a") as appended:
+            appended.write(printed)
     else:
         assert printed.replace(str(Path.cwd()), "/data").split() == " ".join(shown).split()
     return printed
@@ -50,6 +51,12 @@ def test_the_page_goes_from_a_spike_to_the_resumed_run(tmp_path, monkeypatch, pr
     follow(ban)
     Path("mix.yaml").write_text(banning)
     assert train(checkpoint) == [*before[100:120], [], *before[121:]]
+
+    follow(ban)  # the same rows again
+    Path("ban.jsonl").write_text(Path("ban.jsonl").read_text().rstrip())  # as some editors save it
+    follow(ban.replace("120", "130"))
+    assert train(checkpoint) == [*before[100:120], [], *before[121:130], [], *before[131:]]
+    assert re.search(r"web +8 rows +ban", run_here("plan", "mix.yaml")[0])
 
     follow(seen)
     Path("mix.yaml").write_text(filtering)

@@ -9,7 +9,7 @@ import transformers
 import riffle
 from tests.frameworks.processes import on_ranks
 from tests.frameworks.test_hf import trainer_for
-from tests.support.commands import json_lines
+from tests.support.commands import json_lines, run_here
 from tests.support.servers import write_recipe
 
 pytestmark = pytest.mark.usefixtures("private_server")
@@ -50,6 +50,10 @@ def test_optimizer_steps_are_found_across_epochs_and_a_change_of_accumulation(ro
         explained(recipe, tmp_path / "second" / "checkpoint-9", "5")
     with pytest.raises(riffle.CheckpointError, match="count from 1"):
         explained(recipe, tmp_path / "first" / "checkpoint-9", "0")
+    with pytest.raises(riffle.CheckpointError, match=r"output folder.*first/checkpoint-12\."):
+        explained(recipe, tmp_path / "first", "1")
+    notes = run_here("explain", recipe, "--checkpoint", tmp_path / "first" / "checkpoint-9", "--steps", 2)[1]
+    assert "Optimizer step 2 took the stream's steps 3 to 5." in notes
 
     state = json.loads((path := tmp_path / "first" / "checkpoint-6" / "trainer_state.json").read_text())
     for name in ("accumulation", "counted_since"):  # as release 1.0 saved it

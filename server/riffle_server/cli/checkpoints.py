@@ -38,6 +38,10 @@ def read_given(text: str) -> Given:
     except (OSError, ValueError) as error:
         if re.fullmatch(r"\W*riffle\d+_[^./]*", text):
             return Given(read_checkpoint(decode(text)))
+        if isinstance(error, FileNotFoundError) and (last := _last_saved_in(Path(text))):
+            raise CheckpointError(
+                f"{text} is a Trainer's output folder. Give --checkpoint one of its checkpoints, such as {last}."
+            ) from None
         name, cause = getattr(error, "filename", None) or text, "cannot be read"
         cause = "does not exist" if isinstance(error, FileNotFoundError) else cause
         raise CheckpointError(
@@ -56,6 +60,11 @@ def read_given(text: str) -> Given:
             f"{path} holds no Riffle checkpoint: it is cut short, or was not saved by riffle.hf.Trainer from a stream. "
             "Give --checkpoint another."
         ) from None
+
+
+def _last_saved_in(folder: Path) -> Path | None:
+    saved = (state.parent for state in folder.glob("checkpoint-*/trainer_state.json"))
+    return max(saved, key=lambda each: (len(each.name), each.name), default=None)
 
 
 def scan_as_it_was(

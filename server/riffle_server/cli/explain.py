@@ -104,7 +104,7 @@ def explain(
     optimizer = OptimizerSteps.of(trainer_state, saved.mark.step) if saved and trainer_state else None
     if steps and optimizer:
         steps, asked = optimizer.batches_of(steps), steps
-        print_notes([f"Optimizer steps {asked.start}:{asked.stop} took the stream's steps {steps.start}:{steps.stop}."])
+        print_notes([f"Optimizer {_in_words(asked)} took the stream's {_in_words(steps)}."])
     with within_reach():
         if row:
             findings = _where_seen(scanned, history, origins, *row)
@@ -115,6 +115,11 @@ def explain(
         records = _records(scanned, findings, saved is not None, optimizer, texts)
         while some := list(islice(records, _LINES_AT_ONCE)):
             print_lines(map(json_line, some) if as_json else _as_table(some))
+
+
+def _in_words(steps: range) -> str:
+    last = steps.stop - 1
+    return f"step {last}" if last == steps.start else f"steps {steps.start} to {last}"
 
 
 def _tokenizer(name: str) -> Tokenizer:

@@ -15,7 +15,7 @@ from riffle_server.catalog.lazy.estimates import estimate
 from riffle_server.cli.options import with_resources
 from riffle_server.cli.output import json_line, print_lines, print_notes, printable, table
 from riffle_server.cli.reading import scan, seed_option, split_option, with_bar
-from riffle_server.inspect.columns import Column, LeftOut, columns_by_source
+from riffle_server.inspect.columns import Column, LeftOut, banned_by_source, columns_by_source
 from riffle_server.inspect.forecast import Forecast, SourceForecast, Window
 from riffle_server.inspect.partitions import Bucket, Reading, buckets_of, reading_by_source
 from riffle_server.inspect.tokens import Loss, loss_by_source
@@ -52,6 +52,7 @@ class Plan:
     shards: int  # the members of a partition share theirs
     buckets: list[Bucket]
     reading: dict[str, Reading]  # by source, where it has a partition or buckets
+    banned: dict[str, int]  # rows by source, where it has any
 
 
 def _count(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
@@ -130,6 +131,7 @@ def _plan(forecast: Forecast, resources: Resources, samples: int | None, batch_s
         sum(snapshot.shard_count for snapshot in scanned_recipe.snapshots),
         buckets,
         reading,
+        banned_by_source(scanned_recipe),
     )
 
 
@@ -234,7 +236,7 @@ def _report(result: Plan, name: str, resources: Resources) -> list[str]:
         *(_reading(name, each) for name, each in result.reading.items()),
         *_buckets(result.buckets),
         *_columns(result.columns),
-        *_left_out(result.left_out),
+        *_left_out(result.left_out, result.banned),
     ]
 
 
@@ -293,13 +295,14 @@ def _columns(by_source: Mapping[str, Sequence[Column]]) -> Iterator[str]:
             yield f"  and {len(columns) - len(rows):,} more, which --json lists"
 
 
-def _left_out(by_source: Mapping[str, LeftOut]) -> list[str]:
+def _left_out(by_source: Mapping[str, LeftOut], banned: Mapping[str, int]) -> list[str]:
     rows = []
     for name, each in by_source.items():
         if each.rows:
             rows.append(["", name, _counted(each.rows, "row"), ", ".join(each.rows_by)])
         if each.columns:
             rows.append(["", name, f"columns: {_some(each.columns)}", ", ".join(each.columns_by)])
+    rows += [["", name, _counted(count, "row"), "ban"] for name, count in banned.items()]
     return ["", "Left out, and by which keys:", *table(rows, "<<<<")] if rows else []
 
 

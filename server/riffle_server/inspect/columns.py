@@ -12,6 +12,7 @@ from riffle_server.formats.base import VALUES_PER_ROW, VARIES
 from riffle_server.formats.casting import is_list
 from riffle_server.order.runs import Runs
 from riffle_server.run.scanned_recipe import ScannedRecipe
+from riffle_server.stages.editing.ban import BanStage
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,3 +73,13 @@ def columns_by_source(scanned_recipe: ScannedRecipe) -> dict[str, list[Column]]:
             columns = [replace(each, shape=(pack.length,)) for each in columns if None not in each.shape]
         found[source.name] = columns
     return found
+
+
+def banned_by_source(scanned_recipe: ScannedRecipe) -> dict[str, int]:
+    return {
+        source.name: count
+        for stage in scanned_recipe.sample_stages
+        if isinstance(stage, BanStage)
+        for number, source in enumerate(scanned_recipe.sources)
+        if (count := len(stage.withheld(number)))
+    }
