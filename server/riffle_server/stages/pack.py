@@ -1,6 +1,7 @@
 """`pack` fills sequences of one length with documents.
 
-Each pass packs a block anew, so the work is done when it is read: see tokens/packer.py. The scan counts the sequences.
+Each pass packs a block anew, so the work is done when it is read: see tokens/packer.py.
+The scan counts the sequences.
 """
 
 from __future__ import annotations
