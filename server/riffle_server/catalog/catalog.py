@@ -21,7 +21,7 @@ from riffle_server.catalog.lazy.row_bytes import rows_at
 from riffle_server.catalog.lazy.snapshot import LazySnapshot, lazy_snapshot
 from riffle_server.catalog.lazy.waiting import Threads
 from riffle_server.catalog.listing.earlier import ShardFacts, guessed_shards, recorded_shards
-from riffle_server.catalog.listing.listing import ListedShard, Listing, list_shards
+from riffle_server.catalog.listing.listing import ListedShard, Listing, list_shards, showing_notes
 from riffle_server.catalog.outlook import check_likely_room, check_room, foresee
 from riffle_server.catalog.runners.tasks import Progress, Runner, ThreadRunner
 from riffle_server.machine import CORES
@@ -74,6 +74,7 @@ class Found:
     notes: tuple[str, ...]
     shards: tuple[SourceShards, ...] = ()  # of all the recipe's sources
     loaded: Mapping[str, Mapping[str, Loaded]] = field(default_factory=dict)  # by the keys of stage and source
+    listing_notes: tuple[str, ...] = ()  # those of `notes` that may explain a later error
 
 
 class Catalog:
@@ -111,6 +112,10 @@ class Catalog:
             return list_shards(source, Storage(source.storage), split, pin.revision if pin else b"")
 
         def snapshot_of(key: str) -> Snapshot:
+            with showing_notes(listings[key].notes):
+                return checked_snapshot(key)
+
+        def checked_snapshot(key: str) -> Snapshot:
             selection, pin = selections[key], pinned.get(key)
             if pin:
                 snapshot = self._pinned(recipe, listings[key], selection, pin, counter)
@@ -125,15 +130,20 @@ class Catalog:
 
         with ThreadPoolExecutor(_SOURCES_AT_ONCE, "catalog") as pool:
             listings = {each.source.key: each for each in pool.map(listing_of, recipe.sources)}
+            of_listings = tuple(note for each in listings.values() for note in each.notes)
             loaded = {stage.key: stage.load(recipe) for stage in STAGES}
             selections = {key: chosen for key, each in listings.items() if (chosen := _select(each, split, loaded))}
             lacking = [source.name for source in recipe.sources if source.key not in selections]
             if lacking and not (evaluation and selections):
-                raise RecipeError(_lacking_split(recipe, split, lacking, listings.values()))
+                with showing_notes(of_listings):
+                    raise RecipeError(_lacking_split(recipe, split, lacking, listings.values()))
             selections |= {} if evaluation else _as_lazy(selections)
             # A pinned source may have had fewer files, and a lazy scan would not resume it.
             full = [each for each in selections.values() if not each.lazy_threads]
-            check_likely_room(recipe, [each for each in full if each.source.key not in pinned], self._scanner, counter)
+            with showing_notes(of_listings):
+                check_likely_room(
+                    recipe, [each for each in full if each.source.key not in pinned], self._scanner, counter
+                )
             foresee(full, not (evaluation or pinned), counter)
             snapshots = dict(zip(selections, pool.map(snapshot_of, selections), strict=True))
         check_room(sum(snapshot.tokenized_bytes for snapshot in snapshots.values()), self.cache)
@@ -143,7 +153,7 @@ class Catalog:
             notes.append(f'Left out of the evaluation, for lack of a split "{split}": {", ".join(lacking)}.')
         sources = tuple(each.source for each in selections.values())
         shards = tuple(_all_shards(each, snapshots.get(key)) for key, each in listings.items())
-        return Found(sources, tuple(snapshots.values()), tuple(dict.fromkeys(notes)), shards, loaded)
+        return Found(sources, tuple(snapshots.values()), tuple(dict.fromkeys(notes)), shards, loaded, of_listings)
 
     def _pinned(self, recipe: Recipe, listing: Listing, selection: Selection, pin: Pin, progress: Progress) -> Snapshot:
         source, stored = selection.source, self._stored(pin.fingerprint)

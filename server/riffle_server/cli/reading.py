@@ -10,6 +10,7 @@ import click
 
 from riffle._wire.progress import ScanBar
 from riffle_server.catalog.catalog import Catalog, Found, Pin
+from riffle_server.catalog.listing.listing import showing_notes
 from riffle_server.catalog.runners.tasks import Progress
 from riffle_server.cli.output import print_notes
 from riffle_server.recipe.values import Recipe
@@ -27,7 +28,8 @@ def scan(
 ) -> ScannedRecipe:
     """Shows progress while it lasts, and then the notes."""
     found = find_with_bar(catalog, recipe, split, evaluation, pins)
-    scanned_recipe = with_bar(lambda progress: ScannedRecipe(recipe, split, found, evaluation, progress))
+    with showing_notes(found.listing_notes):
+        scanned_recipe = with_bar(lambda progress: ScannedRecipe(recipe, split, found, evaluation, progress))
     print_notes(scanned_recipe.notes)
     return scanned_recipe
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from riffle import DataError, RecipeError
@@ -50,7 +51,8 @@ def list_shards(source: Source, storage: Storage, split: str = "train", revision
     """With a `revision`, the data that holds `split` is listed as it was then."""
     try:
         resolver = Resolver(Finder(storage), source, (split, int.from_bytes(revision)) if revision else None)
-        listing = _list(source, resolver)
+        with showing_notes(resolver.notes):
+            listing = _list(source, resolver)
     except RecipeError as error:
         place = f"{source.place}: " if source.place and not isinstance(error, ManifestLineError) else ""
         raise RecipeError(f"{place}{error}") from None
@@ -58,6 +60,17 @@ def list_shards(source: Source, storage: Storage, split: str = "train", revision
         note = f'Source "{source.name}" keeps the files that its run began with under Riffle 1.0. {fault}'
         return replace(listing, notes=(*listing.notes, note))
     return listing
+
+
+@contextmanager
+def showing_notes(notes: Iterable[str]) -> Iterator[None]:
+    """Adds a listing's first notes to an error. Files that were passed over may be its cause."""
+    try:
+        yield
+    except (RecipeError, DataError) as error:
+        first = list(dict.fromkeys(notes))[:3]
+        error.args = (" Note: ".join([str(error), *(note for note in first if note not in str(error))]),)
+        raise
 
 
 def in_order(shards: Iterable[ListedShard]) -> tuple[ListedShard, ...]:

@@ -19,6 +19,7 @@ from riffle.v1 import riffle_pb2 as pb
 from riffle_server.blocks.store import BlockStore
 from riffle_server.catalog.catalog import Catalog
 from riffle_server.catalog.index.snapshot import Snapshot
+from riffle_server.catalog.listing.listing import showing_notes
 from riffle_server.catalog.runners.tasks import Progress
 from riffle_server.recipe.node import normal_name
 from riffle_server.recipe.values import Recipe
@@ -124,7 +125,8 @@ class Opener:
         with _showing_steps(request, saved), naming_every_change(recipe, saved):
             pins = pins_for(recipe, request.split, request.evaluation, saved, strict=strict) if saved else None
             found = self._catalog.find(recipe, request.split, pins, evaluation=request.evaluation, progress=progress)
-        scanned = ScannedRecipe(recipe, request.split, found, request.evaluation, progress)
+        with showing_notes(found.listing_notes):
+            scanned = ScannedRecipe(recipe, request.split, found, request.evaluation, progress)
         if strict and scanned.identity != request.identity:
             raise CheckpointError(
                 f"the server's recipe {recipe.name!r} is not the one that this stream opened. Give every server the "
