@@ -103,4 +103,7 @@ def test_the_guides_run():
     scope = run_guide("clips.md")
     assert scope["frames"].shape[1:] == (4, 32, 32, 3) and scope["actions"].dtype == np.float32
     scope = run_guide("media.md")
-    assert scope["images"].shape == (32, 224, 224, 3) and scope["waves"].shape == scope["is_real"].shape
+    assert scope["waves"].shape == scope["is_real"].shape
+    with riffle.Stream("photos.yaml", 1) as stream:
+        assert 0 < len(scope["held_out"]) == 96 - len(stream)
+        assert scope["images"].shape == (len(stream) % 32 or 32, 224, 224, 3), "the last batch"
