@@ -227,6 +227,53 @@ def test_conversations_that_are_too_long_are_counted_and_then_dropped_if_the_rec
     assert f"data: {80 - len(fitting)} documents too long for a sequence; {share:.2%} of the tokens carry loss." in plan
 
 
+@pytest.mark.parametrize("long", [1, 15])
+def test_a_stream_warns_if_it_drops_a_notable_share(tmp_path, folder, caplog, long):
+    data = [{"m": [user("Rain?"), assistant("z" * (200 if at < long else 1))]} for at in range(20)]
+    keys = {"tokenize": {"tokenizer": folder, "chat": "m"}, "pack": {"length": 100, "too_long": "drop"}}
+    assert len(documents(rows(recipe_of(write_jsonl(tmp_path / "a.jsonl", data), **keys)))) == 20 - long
+    assert re.findall(r"`too_long: drop` leaves out (.*?),", caplog.text) == ["15 of its 20 documents (75%)"] * (
+        long > 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("role", "meant"),
+    [*((each, "assistant") for each in ("Assistant", "assistant ", "asistant", "gpt", "AI")), ("USER", "user")],
+)
+def test_a_misspelt_role_beside_a_correct_one_is_an_error(tmp_path, folder, role, meant):
+    path = write_jsonl(
+        tmp_path / "a.jsonl", [{"m": TURNS}, {"m": [*TURNS, user("Sure?"), user("Yes") | {"role": role}]}]
+    )
+    with pytest.raises(riffle.DataError, match=f"a.jsonl.*row 1: .*role '{role}', which must be written '{meant}'"):
+        rows(recipe_of(path, tokenize={"tokenizer": folder, "chat": "m"}))
+
+
+def test_other_roles_reach_the_template(tmp_path, folder, marked):
+    turns = [{"role": role, "content": "x"} for role in ("developer", "Narrator", "ipython", "user", "assistant")]
+    jinja = "{% for m in messages %}{{ m.role }}:{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}"
+    tokenize = {"tokenizer": folder, "chat": "m", "chat_template": str(write(tmp_path / "t.jinja", jinja))}
+    [row] = rows(recipe_of(write_jsonl(tmp_path / "a.jsonl", [{"m": turns}]), tokenize=tokenize))
+    assert marked(row).startswith("developer:[x]Narrator:[x]ipython:[x]")
+
+
+@pytest.mark.parametrize(
+    ("row", "keys"),
+    [
+        ({"id": 1, "dialog": TURNS}, "chat: dialog"),
+        ({"messages": json.dumps(TURNS)}, "chat: messages"),
+        ({"prompt": TURNS[:1], "completion": TURNS[1:]}, "prompt: prompt, completion: completion"),
+        ({"chosen": TURNS, "rejected": TURNS}, "chosen: chosen, rejected: rejected"),
+    ],
+)
+def test_turns_without_their_key_get_advice_that_works(tmp_path, folder, marked, row, keys):
+    path = write_jsonl(tmp_path / "a.jsonl", [row])
+    with pytest.raises(riffle.RecipeError, match=f"column 'text', which it lacks.*write `{keys}` in `tokenize`"):
+        rows(recipe_of(path, tokenize={"tokenizer": folder}))
+    [found] = rows(recipe_of(path, tokenize={"tokenizer": folder, **dict(re.findall(r"(\w+): (\w+)", keys))}))
+    assert marked(found, "chosen_" * ("chosen" in row)) == EXPECTED
+
+
 def test_max_documents_limits_a_sequence(chats):
     recipe, expected = chats
     found = rows(recipe | {"pack": {"length": 4096, "max_documents": 3}})

@@ -119,7 +119,7 @@ class BlockStage(Stage[Options]):
         self.schema = self.schema.append(field) if index < 0 else self.schema.set(index, field)
         self.made_from[field.name] = tuple(made_from)
 
-    def find_column(self, name: str, context: Context) -> pa.Field:
+    def find_column(self, name: str, context: Context, fix: str = "") -> pa.Field:
         """A column that the recipe names, or a field within one. `rows.columns` will have it under that name."""
         if context.schema.get_field_index(name) >= 0:
             return context.schema.field(name)
@@ -129,7 +129,7 @@ class BlockStage(Stage[Options]):
         known = [each.name for field in context.schema for each in field.flatten()]
         raise self.error(
             f"{self.key} names column {name!r}, which it lacks. {suggestion(name, known)}"
-            f"It has: {', '.join(known[:40])}."
+            f"It has: {', '.join(known[:40])}. {fix}".rstrip()
         )
 
     def warn(self, message: str) -> None:

@@ -30,6 +30,8 @@ from riffle_server.storage.secrets import redact_path
 if TYPE_CHECKING:
     from riffle_server.stages.chat.columns import ChatColumns
 
+_USUAL_CHAT_COLUMNS = ("messages", "conversations", "conversation")
+
 
 @dataclass(frozen=True, slots=True)
 class Tokenize:
@@ -111,7 +113,7 @@ class TokenizeStage(BlockStage[Tokenize]):
         if self._chat:
             made, read = self._chat.made(), [each.name for each in self._chat.fields.values()]
         else:
-            text = self.find_column(_stored_name(self.options.column, self.source), context)
+            text = self.find_column(_stored_name(self.options.column, self.source), context, self._for_turns(context))
             if text.type not in (pa.string(), pa.large_string(), pa.null()):
                 fix = f"For turns, write `chat: {text.name}`" if pa.types.is_nested(text.type) else "Name another"
                 raise self.error(f"`tokenize` needs text, but column {text.name!r} holds {text.type}. {fix}.")
@@ -133,6 +135,20 @@ class TokenizeStage(BlockStage[Tokenize]):
             return self._chat.make(rows)
         [text] = self.made_from[TOKENS]
         return {TOKENS: self.tokenizer.encode(rows.columns[text].cast(pa.large_string()))}
+
+    def _for_turns(self, context: Context) -> str:
+        """A fix for a missing column of text, if the source seems to hold conversations."""
+        names, turns = context.schema.names, [each.name for each in context.schema if _looks_like_turns(each)]
+        if not turns:
+            return ""
+        keys = {"chat": next((name for name in turns if name in _USUAL_CHAT_COLUMNS), turns[0])}
+        for answers in (("completion",), ("chosen", "rejected")):
+            if keys.get("chat") in ("prompt", *answers) and set(answers) <= set(names):
+                keys = {name: name for name in ("prompt", *answers) if name in names}
+        written = ", ".join(f"{key}: {name}" for key, name in keys.items())
+        return (
+            f"For turns, write `{written}` in `tokenize`{', in place of `column`' * (self.options.column != 'text')}."
+        )
 
     def _prepare_chat(self, chat: Chat, context: Context) -> ChatColumns:
         if find_spec("jinja2") is None:
@@ -177,6 +193,13 @@ class TokenizeStage(BlockStage[Tokenize]):
                 f"`tokenize` makes new tokens, so {fate} the stored {' and '.join(names)}. {keep}"
                 "To end this warning, list only the other columns in `columns`."
             )
+
+
+def _looks_like_turns(column: pa.Field) -> bool:
+    """Turns that are stored as JSON text have only their column's name to show it."""
+    item = getattr(column.type, "value_type", column.type)
+    has_speaker = pa.types.is_struct(item) and any(each.name in ("role", "from") for each in item)
+    return has_speaker or column.name in _USUAL_CHAT_COLUMNS
 
 
 def _stored_name(column: str, source: Source) -> str:

@@ -32,6 +32,7 @@ from riffle_server.storage.access import remote_protocol
 from riffle_server.storage.cache.cache import Cache
 
 DIGEST_BYTES = 12  # at the start of a fingerprint
+_NOTABLE_SHARE = 0.05  # of a source's documents, above which dropping them gets a warning
 
 
 class Documents(NamedTuple):
@@ -273,7 +274,16 @@ class Snapshot:
         used = set(pieces.pipeline.inputs((*self.schema.names, *pieces.pipeline.member_columns)).names)
         damaged = (f"Left out a damaged shard: {cause}" for cause in self.damage)
         of_stages = (note for stage in pieces.pipeline.stages for note in stage.notes)
-        return *damaged, *disagreements(pieces.source, shards, used), *of_stages
+        return *damaged, *disagreements(pieces.source, shards, used), *of_stages, *self._drop_notes()
+
+    def _drop_notes(self) -> Iterator[str]:
+        pack, rows = self.reader.pack, int(self.reader.blocks.rows.sum())
+        if pack and pack.too_long == "drop" and self.too_long and self.too_long > _NOTABLE_SHARE * rows:
+            yield (
+                f'Source "{self.reader.pieces.source.name}": `too_long: drop` leaves out {self.too_long:,} of its '
+                f"{rows:,} documents ({self.too_long / rows:.0%}), which no sequence of {pack.length:,} tokens holds. "
+                "Raise `pack.length` to keep them."
+            )
 
     @cached_property
     def shard_facts(self) -> list[tuple[str, int, int, str]]:

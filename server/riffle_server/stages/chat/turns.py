@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from difflib import get_close_matches
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -85,6 +87,8 @@ def _turn(stored: Any, name: str) -> Turn:
             turn["content"] = turn.pop("value")
     if not isinstance(turn.get("role"), str):
         raise Malformed(f"{name} has no `role` or `from`")
+    if meant := _misspelt(role := turn["role"][:100]):
+        raise Malformed(f"{name} has the role {role!r}, which must be written {meant!r}")
     if not isinstance(turn.get("content", "" if turn.get("tool_calls") else None), str | list | dict):
         raise Malformed(f"{name} has no text as its `content` or `value`")
     if turn.get("weight", 1) not in (0, 1):
@@ -93,6 +97,15 @@ def _turn(stored: Any, name: str) -> Turn:
         if key in turn:
             return {"thinking": turn[key], **turn, "reasoning_content": turn[key]}
     return turn
+
+
+@lru_cache(256)
+def _misspelt(role: str) -> str | None:
+    """The usual role that this one stands for. A template would write it out, and an answer would lose its loss."""
+    plain = "".join(role.split()).lower()
+    if plain == "ai" or _SHAREGPT_ROLES.get(plain) == "assistant" or get_close_matches(plain, ["assistant"], 1, 0.8):
+        plain = "assistant"
+    return plain if plain != role and plain in _SHAREGPT_ROLES.values() else None
 
 
 def with_prompt(prompt: Any, answers: Sequence[Any], columns: Sequence[str]) -> list[Example]:

@@ -122,8 +122,8 @@ def test_where_no_right_mask_can_be_had_it_is_an_error(tokenizer, source, turns,
 
 
 def test_a_conversation_without_an_answer_is_malformed(tokenizer):
-    with pytest.raises(Malformed, match="""no "assistant" turn, only 'user', 'gpt'"""):
-        trained(tokenizer, PLAIN, [QUESTION, ANSWER | {"role": "gpt"}])
+    with pytest.raises(Malformed, match="""no "assistant" turn, only 'user', 'critic'"""):
+        trained(tokenizer, PLAIN, [QUESTION, ANSWER | {"role": "critic"}])
 
 
 def test_a_template_has_a_time_limit(tokenizer, monkeypatch):
