@@ -199,7 +199,7 @@ def ray():
     import ray.train
 
     assert callable(riffle.ray.serve) and callable(ray.train.get_context)
-    command("ray", "serve", "--help")
+    command("ray", "start", "--help")
 
 
 if __name__ == "__main__":

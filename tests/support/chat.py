@@ -3,6 +3,8 @@
 import json
 import random
 
+import pytest
+
 from tests.cases.streams import write
 
 # «» stand where generation tags would.
@@ -106,7 +108,8 @@ def conversations(count, seed=0):
 
 def write_chat_tokenizer(folder, kind="bytes", chat_template=None):
     """A BPE that adds a BOS: over bytes, as GPT-2's is, or over "pieces" of words, as Llama 2's is."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+    trainers = pytest.importorskip("tokenizers.trainers", reason="tokenizers 1.x cannot train a tokenizer")
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
     tokenizer, draw = Tokenizer(models.BPE()), random.Random(0)
     if kind == "bytes":

@@ -11,7 +11,7 @@ from riffle_server.stages.tokens.tokenizer import Tokenizer
 from riffle_server.stages.tokens.tokenizer_files import read_tokenizer
 from tests.cases.streams import column, in_order, recipe_of, unpadded, write, write_jsonl
 
-pytest.importorskip("tokenizers")
+tokenizers = pytest.importorskip("tokenizers")
 
 BOS, EOS, A, B = 1, 2, 4, 5
 FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
@@ -132,6 +132,7 @@ def test_packing_and_the_tokenizer_add_one_eos_between_them(tmp_path, pack):
 
 
 @pytest.mark.usefixtures("private_server")
+@pytest.mark.skipif(not tokenizers.__version__.startswith("0."), reason="release 1.0 cannot run under tokenizers 1.x")
 def test_a_run_of_release_1_0_keeps_its_tokens_and_is_told_what_was_wrong(tmp_path, release, caplog):
     files, corrected, *_ = SIDE_FILES["in the older files"]
     data = write_jsonl(tmp_path / "a.jsonl", [{"text": TEXTS[0]}] * 9)
