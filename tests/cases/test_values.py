@@ -86,6 +86,7 @@ def test_folders_that_differ_give_values_that_differ(tmp_path, caplog):
 
 
 def test_a_run_of_the_release_keeps_its_values_and_is_told_what_was_wrong(tmp_path, release, caplog):
+    pytest.importorskip("pandas", reason="release 1.0 needs it for nanoseconds")
     for folder in ("zip=007", "zip=7"):
         write_int96(tmp_path / folder / "a.parquet", {"until": FAR[:1] * 2})
     first, second = release.read(recipe_of(tmp_path), batch_size=2)

@@ -33,6 +33,7 @@ _OPTIONS = [
 
 # What gRPC says when waiting would not help: an untrusted certificate, one for another name, no TLS, unusable files.
 _TLS_FAULTS = ("CERTIFICATE_VERIFY_FAILED", "Hostname Verification", "WRONG_VERSION_NUMBER", "security handshaker")
+_TLS_FAULTS_OF_OLDER_GRPC = ("is not in peer certificate", "empty address list")
 _TLS_HINT = (
     "A server with TLS needs `ca` (RIFFLE_CA) and an address that its certificate lists, one with --client-ca also "
     "`cert` and `key`, all as PEM files, and one without TLS none of them"
@@ -86,7 +87,7 @@ def meaning(error: grpc.RpcError, endpoint: Endpoint, server: Server | None = No
     if code == grpc.StatusCode.INTERNAL and details.startswith("the server failed"):
         return RiffleError(details)
     cause = details.rpartition("last error: ")[2]
-    if any(sign in cause for sign in _TLS_FAULTS):
+    if any(sign in cause for sign in _TLS_FAULTS + _TLS_FAULTS_OF_OLDER_GRPC):
         return AccessDenied(f"TLS with {endpoint.shown} failed ({cause}). {_TLS_HINT}.")
     hung_up = "failed to connect" in details and any(
         sign in cause for sign in ("Socket closed", "reset", "Broken pipe")

@@ -107,7 +107,9 @@ def test_any_value_comes_back_wherever_the_cuts_fall(tmp_path, monkeypatch):
 
 def test_parquet_gives_its_json_and_text_as_stored_and_its_structs_without_the_added_keys(tmp_path):
     texts = [json.dumps(row["calls"]) for row in CALLS]
-    table = pa.Table.from_pylist(CALLS).append_column("text", [texts])
+    arguments = pa.array(ARGUMENTS).type  # the calls' type is stated, since older pyarrows sort the keys
+    calls = pa.list_(pa.struct({"name": pa.string(), "arguments": arguments}))
+    table = pa.Table.from_pylist(CALLS, pa.schema({"id": pa.int64(), "calls": calls})).append_column("text", [texts])
     pq.write_table(table.append_column("json", pa.array(texts, pa.json_())), tmp_path / "a.parquet")
     format = find_format(FormatChoice("parquet", {"as_json": ["calls", "text", "json"]}))
     shard = shard_at(tmp_path / "a.parquet")

@@ -118,7 +118,9 @@ class Members:
 def taken(batches: Sequence[pa.RecordBatch], order: Ints) -> Iterator[pa.RecordBatch]:
     """The rows of all `batches` in this order, a few at a time, so that a huge block is never held twice."""
     starts = np.cumsum([0, *map(len, batches)])
-    size = sum(batch.nbytes for batch in batches)
+    # Older pyarrows have no `nbytes` for the views that hold clips.
+    columns = [column for batch in batches for column in batch.columns]
+    size = sum(each.get_total_buffer_size() if pa.types.is_list_view(each.type) else each.nbytes for each in columns)
     for wanted in np.array_split(order, min(len(order), size // READ_BATCH_BYTES + 1)):
         if len(batches) == 1:
             yield batches[0].take(as_array(wanted))

@@ -93,7 +93,7 @@ def test_a_row_group_of_some_megabytes_is_decoded_in_batches_and_served_as_by_th
     write, release, private_server
 ):
     texts = [None if n % 11 == 0 else f"{n:05d}" * (n % 600) for n in range(3000)]
-    path = write({"id": range(3000), "text": texts, "list": [[n] * (n % 5) for n in range(3000)]})
+    path = write({"id": range(3000), "text": texts, "list": [[n] * (n % 5) for n in range(3000)]}, compression="none")
     table = read_table(FORMAT, path)
     assert table.equals(pq.read_table(path)) and 3 <= table["text"].num_chunks <= 5
 

@@ -86,7 +86,7 @@ def test_a_secret_opens_the_recipes_that_it_names(guarded, recipe):
         ({"secret": VISION[:-1]}, "does not know this secret"),
         ({"secret": "sécret"}, "printable ASCII"),
         ({"ca": "other-ca"}, "CERTIFICATE_VERIFY_FAILED.*`ca`"),
-        ({"address": "localhost"}, "localhost.*Hostname Verification.*an address that its certificate lists"),
+        ({"address": "localhost"}, "localhost.*(Hostname Verification|peer certificate).*an address that its cert"),
         ({"ca": "junk"}, "as PEM files"),
         ({"key": "stranger.key"}, "as PEM files"),
         ({"ca": "missing"}, "cannot read"),
