@@ -56,7 +56,9 @@ def test_a_step_has_the_loss_of_its_documents_one_by_one(tmp_path, columns):
             model = llama(attention)
             loss = first_loss(tmp_path, model, recipe, gradient_accumulation_steps=2, processing_class=tokenizer)
             assert loss == right(model, recipe, facts, steps=2), (recipe, attention, tokenizer)
-        assert not logged
+        # Alone, an attention_mask with zeros is packed but decides no loss_mask, which the stream points out.
+        assert all("'attention_mask' is packed, but" in record.getMessage() for record in logged)
+        assert bool(logged) == (("attention_mask",) in columns)
 
     cases = itertools.product(columns, ["concat", "best_fit"], [False, True])
     places = folders(tmp_path)

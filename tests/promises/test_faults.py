@@ -85,7 +85,7 @@ def test_a_spoilt_history_is_refused_by_name(promise, spoil):
 # Each is added to the end of a module in a copy of the source. None does any harm until a fault comes.
 SKIPS_A_STEP_AFTER_A_LOSS = """
 _start = Connection.start
-Connection.start = lambda self, skip, once=False: _start(self, skip + (self._losses is not None), once)
+Connection.start = lambda self, skip, **options: _start(self, skip + (self._losses is not None), **options)
 """
 FILLS_UP_A_SHORT_BODY = """
 from botocore.response import StreamingBody
