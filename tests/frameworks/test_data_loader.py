@@ -214,7 +214,11 @@ def test_pinning_reaches_tensors_and_keeps_a_batch_a_batch(rows, workers, monkey
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
     monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: -tensor)
+    if torch.__version__ < "2.7":  # it asks CUDA alone
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+        monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: -tensor)
     stream = riffle.Stream(rows(3), 3, evaluation=True)
     [tensors] = DataLoader(stream, riffle.Batch.torch, workers, pin_memory=True)
     [batch] = DataLoader(stream, None, workers, pin_memory=True)

@@ -77,14 +77,14 @@ class GroupCheck:
             if self._request.world_size > 1 and group is not _inherited_group:
                 try:
                     self._difference = self._compare_files(group)
-                except (RuntimeError, AttributeError) as error:  # the store's host has ended, or PyTorch is old
+                except RuntimeError as error:  # the store's host has ended
                     log.warning("Cannot check that all ranks see the same files (%s).", str(error).partition("\n")[0])
         if self._difference:
             raise DataError(self._difference)
 
     def _compare_files(self, group: Any) -> str:
         """The first rank to get here states what it sees, and each later one compares."""
-        store, opened = group.get_group_store(), self._opened
+        store, opened = _store_of(group), self._opened
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun keeps its store when it restarts the ranks
         stream = restart, opened.job, self._request.split, self._request.evaluation, [s.name for s in opened.sources]
         key = f"riffle/{hashlib.sha256(repr(stream).encode()).hexdigest()[:32]}"
@@ -150,6 +150,13 @@ def _warn_of_other_tasks() -> bool:
 def _number(variable: str) -> int:
     value = os.environ.get(variable, "").strip()
     return int(value) if value.isdecimal() else 0
+
+
+def _store_of(group: Any) -> Any:
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    # PyTorch 2.6 has no public way. Only past releases get here, so this name can no longer change.
+    return sys.modules["torch.distributed.distributed_c10d"]._get_process_group_store(group)
 
 
 def _process_group() -> Any:
