@@ -82,6 +82,13 @@ def test_a_spoilt_history_is_refused_by_name(promise, spoil):
         check_history(history, EXPECTED, 8, {"only": 8})
 
 
+def test_a_history_is_refused_if_a_banned_or_seen_row_came():
+    with pytest.raises(BrokenPromise, match=r"^Exact resume is broken"):
+        check_history(sound_history(), EXPECTED, 8, {"only": 8}, banned={3})
+    with pytest.raises(BrokenPromise, match="holds a sample twice"):
+        check_history(sound_history(), EXPECTED, 8, {"only": 8}, seen={"only": {3}})
+
+
 # Each is added to the end of a module in a copy of the source. None does any harm until a fault comes.
 SKIPS_A_STEP_AFTER_A_LOSS = """
 _start = Connection.start

@@ -18,6 +18,9 @@ ROWS_IN_WINDOWS = 1024  # of all sources, with what is prefetched
 LIMIT, KINDS = 700, 3
 SIZES = {source: SHARDS[source] * ROWS_IN_SHARD for source in ("tables", "lazy", "loaded")} | {"lines": LIMIT}
 SIZES |= {f"parts/{kind}": SHARDS["parts"] * ROWS_IN_SHARD // KINDS for kind in range(KINDS)}
+# Ids in `tables`, which count from 0. Whole shards are seen, and parts of the others.
+BANNED = set(range(5, SIZES["tables"], 11))
+SEEN = {*range(5 * ROWS_IN_SHARD), *range(0, SIZES["tables"], 3)}
 
 
 def checksum(text):
@@ -51,6 +54,10 @@ def write_corpus(folder):
                 stem.with_suffix(".jsonl.gz").write_bytes(gzip.compress(_as_lines(rows), 1))
             else:
                 stem.with_suffix(".jsonl").write_bytes(_as_lines(rows))
+    for name, ids in (("ban", BANNED), ("seen", SEEN)):
+        places = (divmod(number, ROWS_IN_SHARD) for number in sorted(ids))
+        rows = ({"source": "tables", "shard": f"{shard:02}.parquet", "row": row} for shard, row in places)
+        (folder / f"{name}.jsonl").write_bytes(_as_lines(rows))
     return written
 
 
@@ -58,7 +65,8 @@ def _as_lines(rows):
     return "".join(f"{json.dumps(row)}\n" for row in rows).encode()
 
 
-def recipe(root, only_ids=False):
+def recipe(root, with_seen, only_ids=False):
+    """`seen` refuses a lazy scan, so a recipe has one or the other."""
     own = {
         "tables": {"weight": 0.4},
         "lines": {"weight": 0.3, "splits": {"train": 9, "test": 1}, "split_by": "content", "limit": LIMIT},
@@ -66,15 +74,19 @@ def recipe(root, only_ids=False):
         "parts": {"weight": 0.08, "partition": {"by": "meta.kind"}, "mix": "equal"},
         "loaded": {"weight": 0.02} | ({} if only_ids else {"load": {"loaded": "file"}, "load_root": f"{root}/texts/"}),
     }
+    edits = {} if only_ids else {"ban": f"{root}/ban.jsonl"}
+    if with_seen:
+        edits["seen"] = f"{root}/seen.jsonl"
+        del own["lazy"]["scan"]
     columns = {"columns": ["id"]} if only_ids else {}
     sources = [{"name": name, "path": f"{root}/{name}/", **own[name], **columns} for name in SHARDS]
     ramp = {"at": 2000, "over": 64_000, "weights": {"tables": 30, "lines": 40, "lazy": 20, "parts": 9, "loaded": 1}}
-    return {"seed": 7, "epoch": EPOCH, "shuffle": {"window": "3MiB"}, "sources": sources, "schedule": [ramp]}
+    return {"seed": 7, "epoch": EPOCH, "shuffle": {"window": "3MiB"}, "sources": sources, "schedule": [ramp]} | edits
 
 
-def calm_order(folder, home, positions):
-    """The id at each position, from one rank on a fresh server that reads local files."""
-    served = write_recipe(home / "calm.yaml", recipe(folder, only_ids=True))
+def calm_order(folder, home, with_seen, positions):
+    """The id at each position, from one rank on a fresh server that reads local files and bans nothing."""
+    served = write_recipe(home / "calm.yaml", recipe(folder, with_seen, only_ids=True))
     ids = []
     with ServerProcess(served, home) as server, riffle.Stream("calm", EPOCH, server=server.address) as stream:
         while len(ids) < positions:

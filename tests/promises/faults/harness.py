@@ -14,6 +14,8 @@ from tests.promises.faults.site import Abandoned, Site
 from tests.support.s3 import S3Server
 from tests.support.servers import write_recipe
 
+_SITE_WITH_SEEN = "bucket"
+
 
 class Harness:
     def __init__(self, seed, schedule, home, say):
@@ -27,16 +29,18 @@ class Harness:
         data = self._home / "data"
         written = corpus.write_corpus(data)
         with S3Server() as s3, contextlib.ExitStack() as stack:
-            recipe = write_recipe(self._home / "mix.yaml", corpus.recipe(s3.upload(data)))
-            sites = [
-                stack.enter_context(Site(name, self._home / name, recipe, s3, self._failed)) for name in self._schedule
-            ]
+            root, sites = s3.upload(data), []
+            for name in self._schedule:
+                recipe = corpus.recipe(root, name == _SITE_WITH_SEEN)
+                path = write_recipe(self._home / "recipes" / name / "mix.yaml", recipe)
+                sites.append(stack.enter_context(Site(name, self._home / name, path, s3, self._failed)))
             self._together(self._visit, [(site,) for site in sites])
-        histories = [site.job.history() for site in sites]
-        ids = corpus.calm_order(data, self._home / "calm", max(map(positions_reached, histories)))
-        expected = [(number, *written[number]) for number in ids]
-        for site, runs in zip(sites, histories, strict=True):  # before the failures, which a history may explain
-            self.totals["samples checked"] += check_history(runs, expected, corpus.EPOCH, corpus.SIZES)
+        for site in sites:  # before the failures, which a history may explain
+            runs, with_seen = site.job.history(), site.name == _SITE_WITH_SEEN
+            ids = corpus.calm_order(data, self._home / "calm" / site.name, with_seen, positions_reached(runs))
+            expected = [(number, *written[number]) for number in ids]
+            edits = corpus.BANNED, {"tables": corpus.SEEN} if with_seen else None
+            self.totals["samples checked"] += check_history(runs, expected, corpus.EPOCH, corpus.SIZES, *edits)
             self.totals["runs of jobs"] += len(runs)
             self.totals["commits"] += sum(len(run.events("committed")) for run in runs)
             self.totals["MiB read from S3"] += site.proxy.bytes_sent >> 20

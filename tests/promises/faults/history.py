@@ -41,23 +41,27 @@ def positions_reached(runs):
     return 1 + max((sample[0] for batch in batches for sample in batch["samples"]), default=0)
 
 
-def check_history(runs, expected, epoch, sizes):
-    """`expected[position]` is a sample's (id, source, checksum). Returns how many samples were checked."""
+def check_history(runs, expected, epoch, sizes, banned=(), seen=None):
+    """`expected[position]` is a sample's (id, source, checksum). Returns how many samples were checked.
+
+    `banned` has the ids whose positions must hold fillers, and `seen`, by source, those that sit out the first pass.
+    """
+    fillers = {position for position, (number, *_) in enumerate(expected) if number in banned}
     places = {None: (0, 0)}  # the step and position at which each checkpoint must resume
     for run in runs:
         for resumed in run.events("resumed"):
             if resumed["checkpoint"] not in places:
                 raise Violation("Exact resume", f"{run.name} was given a checkpoint that no loop has received.")
-            _check_steps(run, *places[resumed["checkpoint"]], epoch, places)
-        _check_contents(run, expected)
+            _check_steps(run, *places[resumed["checkpoint"]], epoch, places, fillers)
+        _check_contents(run, expected, fillers)
         for error in run.events("error"):
             raise Violation("Recovery", f"{run.name} failed:\n{error['text']}")
     _check_commits(runs)
-    _check_passes(runs, sizes)
+    _check_passes(runs, sizes, {position: expected[position][0] for position in fillers}, seen)
     return sum(sum(batch["valid"]) for run in runs for batch in run.events("batch"))
 
 
-def _check_steps(run, step, position, epoch, places):
+def _check_steps(run, step, position, epoch, places, fillers):
     world_size, batch_size = run.plan["world_size"], run.plan["batch_size"]
     for batches in itertools.zip_longest(*(run.events("batch", rank) for rank in range(world_size))):
         end = min(position + world_size * batch_size, (position // epoch + 1) * epoch)
@@ -66,7 +70,7 @@ def _check_steps(run, step, position, epoch, places):
             if batch is None:  # the run was killed within this step
                 continue
             start = position + rank * each + min(rank, extra)
-            due = list(range(start, start + each + (rank < extra)))
+            due = [at for at in range(start, start + each + (rank < extra)) if at not in fillers]
             got = [sample[0] for sample, valid in zip(batch["samples"], batch["valid"], strict=True) if valid]
             if (batch["step"], got) != (step, due):
                 raise Violation(
@@ -82,23 +86,25 @@ def _check_steps(run, step, position, epoch, places):
             raise Violation("Exact resume", f"{run.name} has an earlier step's checkpoint after step {step - 1}.")
 
 
-def _check_contents(run, expected):
+def _check_contents(run, expected, fillers):
     for batch in run.events("batch"):
         for position, *got in batch["samples"]:
-            if tuple(got) != expected[position]:
+            due = (0, expected[position][1], 0) if position in fillers else expected[position]
+            if tuple(got) != due:
                 raise Violation(
                     "One order",
-                    f"position {position} holds (id, source, checksum) {expected[position]}, "
+                    f"position {position} holds (id, source, checksum) {due}, "
                     f"but step {batch['step']} of {run.name} had {tuple(got)}.",
                 )
 
 
-def _check_passes(runs, sizes):
-    """Needs no calm run. It goes as far as the first position that no rank lived to receive."""
+def _check_passes(runs, sizes, banned, seen):
+    """Needs a calm run only for the ids of `banned` positions. It ends where no rank lived to receive a position."""
     batches = (batch for run in runs for batch in run.events("batch"))
-    received = {at: Sample(at, source, row) for batch in batches for at, row, source, _ in batch["samples"]}
+    samples = (sample for batch in batches for sample in batch["samples"])
+    received = {at: Sample(at, source, banned.get(at, row)) for at, row, source, _ in samples}
     if unbroken := list(itertools.takewhile(bool, map(received.get, itertools.count()))):
-        check_once_per_pass(unbroken, sizes)
+        check_once_per_pass(unbroken, sizes, seen=seen)
 
 
 def _check_commits(runs):

@@ -56,7 +56,7 @@ def in_turn(streams):
 
 def describe(batch):
     checksums = [
-        zlib.crc32(loaded or text.encode()) for text, loaded in zip(batch["text"], batch["loaded"], strict=True)
+        zlib.crc32(loaded or (text or "").encode()) for text, loaded in zip(batch["text"], batch["loaded"], strict=True)
     ]
     samples = zip(batch.position.tolist(), batch["id"].tolist(), batch.source, checksums, strict=True)
     return {
