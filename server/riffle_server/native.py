@@ -16,6 +16,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _BASE = 8  # Arrow refuses a buffer at address 0
 _MEMORY = pa.foreign_buffer(_BASE, 1 << 60)
 _BYTES = pa.large_binary()
+_NEW_BYTES = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 
 
 def address_of(memory: pa.Buffer | np.ndarray | None) -> int:
@@ -51,6 +54,12 @@ def copy_ranges(addresses: Ints, lengths: Ints | int) -> pa.Buffer:
 def view(address: int, length: int, owner: object) -> pa.Buffer:
     """One range without a copy. It keeps `owner` alive."""
     return pa.foreign_buffer(address, length, owner)
+
+
+def unwritten_bytes(size: int) -> bytes:
+    """To be overwritten whole. `bytes(size)` would zero them first, which takes 6% of a server that sends arrays."""
+    made: bytes = _NEW_BYTES(None, size)
+    return made
 
 
 def tune_allocators() -> None:

@@ -16,7 +16,7 @@ from riffle_server.delivery.in_place import LARGE_ROW_BYTES, Extent
 from riffle_server.native import copy_ranges, view
 from riffle_server.order.keys import Ints
 
-Part: TypeAlias = pa.Buffer | bytes | Extent
+Part: TypeAlias = pa.Buffer | bytes | Extent | memoryview  # the last is a view of a block
 Payload = list[Part]
 Column: TypeAlias = tuple[pa.Field, pa.Array]
 _SHARED_COPIES = 8  # fewer are not worth waking a thread
@@ -64,7 +64,7 @@ def gather_payload(
         if total < LARGE_ROW_BYTES * len(addresses):
             return copy_ranges(addresses, lengths)
         ranges = zip(addresses.tolist(), np.broadcast_to(lengths, addresses.shape).tolist(), strict=True)
-        return sink.stand_in([view(address, length, blocks) for address, length in ranges if length])
+        return sink.stand_in([memoryview(view(address, length, blocks)) for address, length in ranges if length])
 
     return sink.payload_of(gather(columns, blocks, which, rows, copy), added)
 
@@ -92,6 +92,11 @@ class PayloadReader:
         self._parts, self._helpers = list(parts)[::-1], helpers
         self._taken = 0  # of the last part in the list
         self.left = sum(map(len, self._parts))
+
+    @property
+    def holds_blocks(self) -> bool:
+        """Then it should be read at once, since the store cannot free them meanwhile."""
+        return memoryview in map(type, self._parts)
 
     def read_into(self, target: memoryview) -> None:
         copies = deque(self._next_copies(target))

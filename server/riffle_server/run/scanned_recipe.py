@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from fractions import Fraction
@@ -256,7 +257,7 @@ class ScannedRecipe:
     def locate(self, block: int) -> tuple[int, int]:
         """A block's source, and its number there."""
         block &= ~self.seen.repacked
-        source = int(self.first_blocks.searchsorted(block, side="right")) - 1
+        source = bisect_right(self.first_blocks, block) - 1  # NumPy's search would give up Python's lock
         return source, block - int(self.first_blocks[source])
 
     def packing_key(self, seed: int, source: int, block: int, pass_number: int) -> int | None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from riffle._wire.frames import data_header
 from riffle.v1 import checkpoint_pb2
 from riffle.v1 import riffle_pb2 as pb
+from riffle_server import native
 from riffle_server.delivery.payload import PayloadReader
 from riffle_server.delivery.producer import GATHERERS, GatheredTable
 from riffle_server.delivery.spans import Span
@@ -17,13 +18,13 @@ from riffle_server.order.steps import Mark
 from riffle_server.run.run_order import StreamState
 from riffle_server.service.read.shared_slots import SharedSlots
 
-FRAME_BYTES = 4_000_000  # under the 4 MiB that a gRPC client takes by default
+FRAME_BYTES = 2_000_000  # larger ones leave the processor's cache, and a gRPC client takes only 4 MiB by default
 
 
 @dataclass(frozen=True, slots=True)
 class Delivery:
-    frames: deque[bytes]  # serialized replies: the span, and its data unless that lies in shared memory or in files
-    unread: PayloadReader  # rows in files. Each frame is read just in time, to be in the processor's cache
+    frames: deque[bytes]  # serialized replies: the span, and its data if that could not wait
+    unread: PayloadReader  # frames that are made just in time reuse memory, which spares them page faults
     before: Mark
     samples: int
     size: int
@@ -35,7 +36,7 @@ def data_frame(payload: PayloadReader) -> bytes:
     size = min(payload.left, FRAME_BYTES)
     prefix = data_header(size, more=payload.left > size)
     # gRPC takes only `bytes`. BytesIO lets them be filled in place, and then hands them over without a copy.
-    frame = io.BytesIO(bytes(len(prefix) + size))
+    frame = io.BytesIO(native.unwritten_bytes(len(prefix) + size))
     frame.write(prefix)
     with frame.getbuffer() as memory:
         payload.read_into(memory[len(prefix) :])
@@ -78,7 +79,8 @@ class Packager:
             payload.read_into(memory[:size])
             message.shared_offset = self.slot
         frames = deque([pb.Reply(span=message).SerializeToString()])
-        while payload.left and not all(table.extents for table in tables):
+        is_urgent = size <= FRAME_BYTES or payload.holds_blocks  # one frame is not worth another trip to a thread
+        while payload.left and is_urgent:
             frames.append(data_frame(payload))
         return Delivery(
             frames, payload, span.before, samples, size, [each for table in tables for each in table.bad_samples]
