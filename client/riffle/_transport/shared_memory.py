@@ -60,7 +60,7 @@ class SharedMemory:
         """A copy, or a map that must pass through `take`."""
         if self._spare_slots:
             return mmap.mmap(self._descriptor, size, access=mmap.ACCESS_COPY, offset=offset)
-        data = pa.allocate_buffer(size)
+        data = pa.allocate_buffer(size, pa.system_memory_pool())  # Arrow's own would fault in new pages for each span
         if os.preadv(self._descriptor, [data], offset) != size:
             raise Lost("it sent a span that lies outside its shared memory")
         return data

@@ -20,7 +20,7 @@ from riffle_server.run.scanned_recipe import ScannedRecipe
 from riffle_server.stages.media.bad_samples import BadSamplesStage
 from riffle_server.stages.samples import SampleBatch
 
-_SLICE_BYTES = 2 << 20
+_LEAST_SLICE_BYTES, _MOST_SLICE_BYTES = 2 << 20, 8 << 20  # each slice costs about a millisecond of Python
 _COPIES = 3  # of a slice, while it is passed to a worker and back
 _LEAST_SAMPLES = 8  # fewer small ones are not worth a call
 _WAITING_THREADS = 8  # beyond one for each core: they wait for storage
@@ -33,13 +33,14 @@ class Staging:
         self._scanned = scanned
         sizes = enumerate(scanned.staged_sizes)
         self._peaks = np.array([max(size.peak, scanned.sample_bytes(source)) for source, size in sizes])
-        affordable = memory // (_COPIES * max(_SLICE_BYTES, int(self._peaks.max())))
+        affordable = memory // (_COPIES * max(_LEAST_SLICE_BYTES, int(self._peaks.max())))
         self._count = max(2, min(affordable, CORES + _WAITING_THREADS))
+        self._slice_bytes = min(max(_LEAST_SLICE_BYTES, memory // (_COPIES * self._count)), _MOST_SLICE_BYTES)
         self._threads = ThreadPoolExecutor(self._count, "stage")
 
     def start(self, sources: Ints, gather: Callable[[slice], SampleBatch]) -> list[Future[SampleBatch]]:
         """At least one slice, even of no samples. In the results, `bad` holds whole sentences."""
-        by_bytes = -(-int(self._peaks[sources].sum()) // _SLICE_BYTES)
+        by_bytes = -(-int(self._peaks[sources].sum()) // self._slice_bytes)
         count = max(1, min(len(sources), max(by_bytes, min(self._count, len(sources) // _LEAST_SAMPLES))))
         edges = np.linspace(0, len(sources), count + 1).round().astype(int).tolist()
         return [self._threads.submit(self._run, gather, slice(*each)) for each in pairwise(edges)]

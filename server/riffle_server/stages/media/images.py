@@ -56,9 +56,8 @@ def decode_image(data: bytes, size: tuple[int, int] | None, crop: Crop, flip: bo
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     if size is None:
         return np.asarray(image)
-    resized = resizing.ImageData(size[1], size[0], resizing.PixelType.U8x3)
-    _RESIZER.resize(resizing.ImageData(*image.size, resizing.PixelType.U8x3, image.tobytes()), resized, _BILINEAR)
-    return np.frombuffer(resized.get_buffer(), np.uint8).reshape(*size, 3)
+    _RESIZER.resize_pil(image, resized := Image.new("RGB", size[::-1], None), _BILINEAR)
+    return np.asarray(resized)
 
 
 def _read_crop(data: bytes, size: tuple[int, int] | None, crop: Crop, draw: Callable[[], float]) -> Image.Image:
