@@ -48,6 +48,7 @@ class _Worker:
             try:
                 self.process = subprocess.Popen(
                     [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
+                    env={"OPENBLAS_NUM_THREADS": "1", **os.environ},  # or NumPy starts a thread for each core
                     stdin=subprocess.PIPE,
                     stdout=2,  # what a library prints must not mix with a command's output
                     pass_fds=[theirs.fileno()],

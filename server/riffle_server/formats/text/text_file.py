@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
+
 from riffle import DataError, RecipeError, RiffleError
 from riffle_server.formats.base import Ambiguous
 from riffle_server.formats.compression import Content
@@ -55,7 +57,8 @@ class _UnknownEncoding(WrongEncoding, Ambiguous):
 
 
 def count_lines(data: bytes | bytearray) -> int:
-    return data.count(b"\n") + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
+    feeds = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # several times as fast as `count`
+    return feeds + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
 
 
 def edge_after(pattern: re.Pattern[bytes]) -> FindEdge:
