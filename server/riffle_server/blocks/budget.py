@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from riffle import RecipeError
-from riffle_server.order.steps import Mark
 from riffle_server.recipe.sizes import format_size
 from riffle_server.run.run_order import RunOrder
 
@@ -70,15 +69,3 @@ def window_bytes(run_order: RunOrder) -> int:
     return sum(
         scanned_recipe.window_bytes(source, window) for source, window in held if not scanned_recipe.is_mapped(source)
     )
-
-
-def mean_sample_bytes(run_order: RunOrder, mark: Mark) -> int:
-    """As they are stored or, if that is more, as the sample stages leave them."""
-    scanned = run_order.scanned_recipe
-    weights = zip(run_order.members, run_order.timeline.stretch(mark.phase).weights, strict=True)
-    sizes = [
-        (max(scanned.sample_bytes(each.source), scanned.staged_sizes[each.source].sent), weight)
-        for each, weight in weights
-        if each.source is not None
-    ]
-    return max(1, sum(size * weight for size, weight in sizes) // sum(weight for _, weight in sizes))

@@ -17,7 +17,6 @@ from typing import NamedTuple
 
 import click
 
-from riffle_server.blocks.budget import mean_sample_bytes
 from riffle_server.cli.options import with_resources
 from riffle_server.cli.output import print_lines, printable, table
 from riffle_server.cli.reading import scan, seed_option, split_option
@@ -114,7 +113,7 @@ def _rehearse(
 def _samples_to_take(stream: StreamState) -> int:
     """One epoch, within limits that keep the demo short and leave steps on both sides of the crash."""
     run_order, mark = stream.run_order, stream.mark
-    size = mean_sample_bytes(run_order, mark) * (_PACKED_GROWTH if run_order.scanned_recipe.recipe.pack else 1)
+    size = run_order.mean_sample_bytes(mark) * (_PACKED_GROWTH if run_order.scanned_recipe.recipe.pack else 1)
     return max(_LEAST_SAMPLES, min(run_order.steps.left(mark), _MOST_SAMPLES, _MOST_BYTES // size))
 
 

@@ -13,7 +13,6 @@ import click
 import pyarrow as pa
 
 from riffle._wire.table import SpanTable
-from riffle_server.blocks.budget import mean_sample_bytes
 from riffle_server.blocks.store import BlockStore
 from riffle_server.cli.options import with_resources
 from riffle_server.cli.output import json_line, print_lines, print_notes
@@ -83,7 +82,7 @@ async def _print_samples(store: BlockStore, stream_state: StreamState, left: flo
         return _line(texts | (shortened(row) if shorten else row))
 
     producer = SpanProducer(store, run_order, mark, ConsumerId(), _as_received)
-    producer.start(0, int(max(1, min(left, _SPAN_BYTES // mean_sample_bytes(run_order, mark)))), prefetch=False)
+    producer.start(0, int(max(1, min(left, _SPAN_BYTES // run_order.mean_sample_bytes(mark)))), prefetch=False)
     try:
         while left > 0:
             samples, sources, ends_epoch = await producer.next()

@@ -17,7 +17,7 @@ import numpy as np
 from riffle import RiffleError
 from riffle_server.blocks.block import Block, Columns
 from riffle_server.blocks.block_set import BlockSet, Needs, Reservation
-from riffle_server.blocks.budget import mean_sample_bytes, window_bytes
+from riffle_server.blocks.budget import window_bytes
 from riffle_server.blocks.store import BlockStore
 from riffle_server.catalog.lazy.waiting import NotCounted, once_counted
 from riffle_server.delivery.fillers import Picked
@@ -97,7 +97,7 @@ class SpanProducer(Generic[T]):
         self._plans: deque[_Plan] = deque()
         self._planned_bytes = self._lead = 0  # of the job's samples, over all its consumers
         self._span_steps = 1
-        self._first_sample_bytes = mean_sample_bytes(run_order, mark)
+        self._first_sample_bytes = run_order.mean_sample_bytes(mark)
         self._sample_bytes = mark.phase, self._first_sample_bytes
         self._cutter: SpanCutter | None = None
         self._assignment: ReplicaAssignment | None = None
@@ -232,7 +232,7 @@ class SpanProducer(Generic[T]):
         cutter = self._cutter
         assert cutter
         if cutter.mark.phase is not self._sample_bytes[0]:
-            self._sample_bytes = cutter.mark.phase, mean_sample_bytes(self._run_order, cutter.mark)
+            self._sample_bytes = cutter.mark.phase, self._run_order.mean_sample_bytes(cutter.mark)
         # Spans were sized for the first phase. In one with larger samples they hold fewer steps.
         sample_bytes = self._sample_bytes[1]
         cutter.span_steps = min(cutter.span_steps, max(1, self._span_steps * self._first_sample_bytes // sample_bytes))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from riffle_server.order.runs import Runs
 from riffle_server.order.samples import Order
 from riffle_server.order.short_pass import ShortPass
 from riffle_server.order.steps import Mark, OutOfReach, Steps
-from riffle_server.order.timeline import LAST_SLOT, Epoch, Phase, Rules, Timeline, Weighting
+from riffle_server.order.timeline import LAST_SLOT, Epoch, Rules, Timeline, Weighting
 from riffle_server.order.window import ROW_BITS, UNSHUFFLED, SharedBlocks, SourceOrder, source_order
 from riffle_server.recipe.values import Recipe, Source
 from riffle_server.run.lazy_sources import LazySource, LazySources, round_message
@@ -173,6 +174,7 @@ class RunOrder:
         self.source_numbers = np.array([-1 if member.source is None else member.source for member in members], np.int64)
         self.leaf_numbers = np.array([member.subset.leaf if member.subset else -1 for member in members], np.int64)
         self.sizes = np.array(rules.sizes, np.int64)
+        self._last_about_sources: tuple[object, pb.Checkpoint] = None, pb.Checkpoint()
         self.lazy = LazySources(dict(self._lazy_sources()), self.timeline)
 
     def _lazy_sources(self) -> Iterator[tuple[int, LazySource]]:
@@ -309,6 +311,16 @@ class RunOrder:
         """In the mark's whole epoch; 0 if that is endless."""
         return 0 if self.rules.epoch == "endless" else mark.step - mark.epoch_step + self.steps.left(mark)
 
+    def mean_sample_bytes(self, mark: Mark) -> int:
+        """As they are stored or, if that is more, as the sample stages leave them."""
+        weights = self.timeline.stretch(mark.phase).weights
+        return max(1, sum(map(mul, self._sample_bytes, weights)) // sum(weights))
+
+    @cached_property
+    def _sample_bytes(self) -> list[int]:
+        scanned, sources = self.scanned_recipe, (member.source for member in self.members)
+        return [0 if at is None else max(scanned.sample_bytes(at), scanned.staged_sizes[at].sent) for at in sources]
+
     def drawn(self, mark: Mark) -> np.ndarray:
         """The samples that each member has given."""
         return self.timeline.stretch(mark.phase).drawn_at(self.steps.slot(mark))
@@ -322,8 +334,13 @@ class RunOrder:
         )
 
     def checkpoint(self, mark: Mark, anchor: pb.Anchor) -> pb.Checkpoint:
-        shares = shares_at(self.scanned_recipe, mark.position)[-1][1]
-        return pb.Checkpoint(
+        phase, rounds = mark.phase, self.lazy.counted(mark).rounds
+        # Where sources drop out, each begins a phase that says of all of them nothing new but what they have drawn.
+        facts = phase.weighting, phase.lap_drawn, rounds, len(shares_at(self.scanned_recipe, mark.position))
+        known, about_sources = self._last_about_sources
+        if facts != known:
+            self._last_about_sources = facts, (about_sources := self._about_sources(mark, rounds))
+        checkpoint = pb.Checkpoint(
             order_version=NEWEST_ORDER_VERSION if mark.epoch_end or anchor.epoch_end else self._order_version,
             seed=self.rules.seed,
             recipe_seed=self.scanned_recipe.recipe.seed,
@@ -331,33 +348,39 @@ class RunOrder:
             evaluation=self.scanned_recipe.evaluation,
             **_counters(mark),
             anchor=anchor,
-            phase=self._phase_message(mark.phase, shares, self.lazy.counted(mark).rounds),
-            weights_digest=weights_digest(self.scanned_recipe, self.members, mark.position),
+            phase=pb.Phase(
+                start=phase.start,
+                position=phase.position,
+                epoch_rule=str(self.rules.epoch),
+                lap=phase.lap,
+                lap_position=phase.lap_position,
+                round_robin=phase.weighting.turns is not None,
+                turn=phase.turn,
+            ),
             bucket_edges=self.scanned_recipe.recipe.bucket_edges,
-            reweighted=mark.phase.weighting != for_members(self.members, shares.weighting),
         )
+        checkpoint.MergeFrom(about_sources)
+        for state, drawn in zip(checkpoint.phase.sources, phase.drawn, strict=True):
+            state.drawn = drawn
+        return checkpoint
 
-    def _phase_message(self, phase: Phase, shares: Shares, rounds: Sequence[Round | None]) -> pb.Phase:
-        turns = phase.weighting.turns
-        message = pb.Phase(
-            start=phase.start,
-            position=phase.position,
-            epoch_rule=str(self.rules.epoch),
-            lap=phase.lap,
-            lap_position=phase.lap_position,
-            round_robin=turns is not None,
-            turn=phase.turn,
+    def _about_sources(self, mark: Mark, rounds: Sequence[Round | None]) -> pb.Checkpoint:
+        """The part of a checkpoint that takes work for each source, without `drawn`."""
+        phase, turns = mark.phase, mark.phase.weighting.turns
+        shares = shares_at(self.scanned_recipe, mark.position)[-1][1]
+        message = pb.Checkpoint(
+            weights_digest=weights_digest(self.scanned_recipe, self.members, mark.position),
+            reweighted=phase.weighting != for_members(self.members, shares.weighting),
         )
         for number, member in enumerate(self.members):
             stated = shares.stated[member.subset.leaf] if member.subset else Stated(0.0, b"")
-            message.sources.add(
+            message.phase.sources.add(
                 key=member.key,
                 fingerprint=member.fingerprint,
                 settings_digest=member.settings_digest,
                 shards=member.shards,
                 samples=member.samples,
                 weight=phase.weighting.weights[number],
-                drawn=phase.drawn[number],
                 lap_drawn=phase.lap_drawn[number],
                 window=member.window,
                 width=self.rules.widths[number] if self.rules.widths else 0,

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from bisect import bisect_left
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from fractions import Fraction

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from riffle import RecipeError, Unavailable
-from riffle_server.blocks.budget import mean_sample_bytes
 from riffle_server.blocks.store import BlockStore
 from riffle_server.delivery.sharing import JobSpans, Reading
 from riffle_server.delivery.spans import ConsumerId
@@ -67,7 +66,7 @@ class RunAhead:
     def flow_window(self, stream: StreamState, consumer_id: ConsumerId, may_share_memory: bool) -> FlowWindow:
         run_order, global_batch = stream.run_order, stream.run_order.largest_step
         batch = global_batch // consumer_id.world_size
-        step_bytes = batch * max(mean_sample_bytes(run_order, stream.mark), _MIN_SAMPLE_BYTES)
+        step_bytes = batch * max(run_order.mean_sample_bytes(stream.mark), _MIN_SAMPLE_BYTES)
         if step_bytes > self._budget.memory // 2:
             raise RecipeError(
                 f"a batch of {batch:,} samples takes about {format_size(step_bytes)}, more than half of the server's "
