@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from ctypes import Array
 from multiprocessing.synchronize import Barrier
 
+import grpc
 import numpy as np
 import pyarrow as pa
 
@@ -22,12 +23,16 @@ from benchmarks.workloads import RECIPE_NAME, TEXT_ROWS, recipe_for
 
 RANKS, PROCESSES, BATCH_SIZE = 4096, 32, 4
 SECONDS, STEP_SECONDS, BUDGET_GIB = 600, 2, 2
-PATIENCE_SECONDS = 900  # gRPC polls in each idle stream, and together they take about two cores
+PATIENCE_SECONDS = 900
 
 
 def _read(address: str, ranks: range, barrier: Barrier, ids: Array) -> None:
     """Some ranks' loops. As in training, none starts a step until all have the last."""
     os.nice(19)  # they stand for other machines, so the server comes first
+    # All ranks have 16,000 threads. gRPC wakes each idle one ten times a second, and Python each that waits for its
+    # lock 200 times, which would take both cores.
+    sys.setswitchinterval(1)
+    grpc._common.MAXIMUM_WAIT_TIMEOUT = PATIENCE_SECONDS
     pa.set_memory_pool(pa.system_memory_pool())  # the default takes huge pages for each stream's thread
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
