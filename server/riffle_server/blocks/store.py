@@ -54,7 +54,7 @@ class BlockStore:
         self.budget, self.disk, self._reread, self._workers = Budget(memory), disk, reread, workers
         self.limit = self.budget.blocks
         self.used = 0  # bytes of memory
-        self.lent = 0  # to large batches on their way, beyond the budget for those
+        self.lent = 0  # to open streams, and to batches on their way beyond the budget for those
         self.shared = 0  # steps that were gathered once for all the consumers of a job
         self.loads = 0  # blocks decoded so far
         self._queue = LoadQueue(self._load, self.budget.decoding, lambda: self.is_full)

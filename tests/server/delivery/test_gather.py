@@ -1,6 +1,7 @@
 import datetime
 import decimal
 import random
+import weakref
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +9,7 @@ import pytest
 
 from riffle_server.blocks.block import Block, Columns
 from riffle_server.delivery.gather import gather
-from riffle_server.delivery.payload import gather_payload
+from riffle_server.delivery.payload import PayloadReader, gather_payload
 
 LEAVES = {
     pa.int8(): lambda r: r.randint(-128, 127),
@@ -98,7 +99,20 @@ def test_large_rows_are_sent_from_their_blocks_without_a_copy():
 
     assert read_back(payload).to_pydict() == {"image": [images[3], images[0], images[3]], "id": [3, 0, 3]}
     start = chunk.column("image").buffers()[2].address
-    assert [part.address - start for part in payload if len(part) == 300_001] == [900_003, 0, 900_003]
+    assert [pa.py_buffer(part).address - start for part in payload if len(part) == 300_001] == [900_003, 0, 900_003]
+    assert PayloadReader(payload).holds_blocks
+
+
+def test_a_payload_of_small_rows_holds_no_block():
+    chunk = pa.record_batch({"text": ["a", "bc"]})
+    columns = Columns(chunk.schema)
+    block = Block(columns, [chunk])
+    payload, alive = gather_payload(columns, [block], np.zeros(2, np.int64), np.array([1, 0])), weakref.ref(block)
+
+    del block
+
+    assert (alive(), PayloadReader(payload).holds_blocks) == (None, False)
+    assert read_back(payload).to_pydict() == {"text": ["bc", "a"]}
 
 
 def test_a_row_past_the_end_of_its_block_is_refused_before_memory_is_read():

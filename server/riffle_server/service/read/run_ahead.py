@@ -23,6 +23,7 @@ _DEPTH = 3
 _SPARE = 2  # a loop still holds a batch of one span when it takes the next
 _KEPT_SPAN_BYTES = 4 << 20  # a smaller span is copied sooner than mapped
 _LARGE_STEP_BYTES = 32 << 20
+_CONSUMER_BYTES = 64 << 10  # of gRPC's and Python's objects for one call
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +62,7 @@ class RunAhead:
         self._budget, self._blocks = blocks.budget, blocks
         self.reserved = 0
         self.job_spans: dict[Reading, JobSpans] = {}
-        self._offered = 0
+        self._offered = self._consumers = 0
 
     def flow_window(self, stream: StreamState, consumer_id: ConsumerId, may_share_memory: bool) -> FlowWindow:
         run_order, global_batch = stream.run_order, stream.run_order.largest_step
@@ -102,11 +103,12 @@ class RunAhead:
                 f"the server is full: the batches on their way to its consumers may take {format_size(self.reserved)}, "
                 f"and this one needs {format_size(window.reserved)} more. Raise --memory, or add a replica."
             )
-        self._add(window.reserved)
+        self._add(window, 1)
 
     def release(self, window: FlowWindow) -> None:
-        self._add(-window.reserved)
+        self._add(window, -1)
 
-    def _add(self, size: int) -> None:
-        self.reserved += size
-        self._blocks.lent = max(0, self.reserved - self._budget.run_ahead)
+    def _add(self, window: FlowWindow, consumers: int) -> None:
+        self.reserved += consumers * window.reserved
+        self._consumers += consumers
+        self._blocks.lent = max(0, self.reserved - self._budget.run_ahead) + self._consumers * _CONSUMER_BYTES

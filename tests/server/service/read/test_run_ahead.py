@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import riffle
+from riffle_server.blocks.store import BlockStore
+from riffle_server.service.read.run_ahead import FlowWindow, RunAhead
 from tests.support.servers import write_recipe
 
 MIB = 1 << 20
@@ -28,6 +30,17 @@ def test_streams_that_all_open_before_any_starts_are_all_served(serve, recipe, l
     with ExitStack() as stack:
         streams = [stack.enter_context(riffle.Stream("rows", 1, server=server.address, seed=n)) for n in range(24)]
         assert [next(iter(stream)).step for stream in streams] == [0] * 24
+
+
+def test_each_consumer_takes_from_the_memory_for_blocks_until_it_ends():
+    store, window = BlockStore(1024 * MIB, disk=None), FlowWindow(step_bytes=100, span_steps=1)
+    run_ahead, before = RunAhead(store), store.room
+    for _ in range(4096):
+        run_ahead.reserve(window)
+    assert before - store.room == 256 * MIB
+    for _ in range(4096):
+        run_ahead.release(window)
+    assert store.room == before
 
 
 def test_ranks_with_large_batches_take_three_each_until_the_server_is_full(serve, recipe, listen):
