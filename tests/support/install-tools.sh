@@ -5,7 +5,8 @@ set -eu
 if [ -x .tools/bin/weed ]; then
     :
 elif command -v micromamba >/dev/null; then
-    micromamba create -q -y -p "$PWD/.tools" -c conda-forge seaweedfs grpcurl prometheus
+    mkdir -p .tools/conda-meta # `create` would refuse the folder if tests/deploy/install-tools.sh had made it
+    micromamba install -q -y -p "$PWD/.tools" -c conda-forge seaweedfs grpcurl prometheus
 else
     echo "micromamba is missing, so the S3 tests use moto's server in place of SeaweedFS."
     "$BIN/pip" install -q "moto[server]"
