@@ -5,6 +5,8 @@ import ctypes
 import mmap
 import os
 import sys
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ import pyarrow as pa
 from riffle_server.order.keys import Ints
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_RELEASE_SECONDS = 60
 _BASE = 8  # Arrow refuses a buffer at address 0
 _MEMORY = pa.foreign_buffer(_BASE, 1 << 60)
 _BYTES = pa.large_binary()
@@ -69,20 +72,25 @@ def tune_allocators() -> None:
         mallopt(_M_MMAP_THRESHOLD, 16 << 20)
         mallopt(_M_TRIM_THRESHOLD, 32 << 20)
         mallopt(_M_ARENA_MAX, 4)
+    threading.Thread(target=_keep_releasing, name="release", daemon=True).start()
     if "ARROW_DEFAULT_MEMORY_POOL" in os.environ:
         return
     # Arrow's default, mimalloc, is a little faster. But it takes up to half as much again, which breaks the budget.
     try:
-        # Page faults are dear, so free memory waits for the next blocks, if Arrow can release it near the budget.
-        if int(pa.__version__.partition(".")[0]) >= 27:
-            pa.jemalloc_set_decay_ms(60_000)
-        pa.set_memory_pool(pa.jemalloc_memory_pool())
+        pa.set_memory_pool(pa.jemalloc_memory_pool())  # cli/__init__.py has its settings
     except NotImplementedError:  # not every build of Arrow has it
         pa.set_memory_pool(pa.system_memory_pool())
 
 
 def release_free_memory() -> None:
     pa.default_memory_pool().release_unused()
+
+
+def _keep_releasing() -> None:
+    """jemalloc is set never to do so itself, and a process would stay at its largest after its work had ended."""
+    while True:
+        time.sleep(_RELEASE_SECONDS)
+        release_free_memory()
 
 
 def private_memory(process: int) -> int | None:

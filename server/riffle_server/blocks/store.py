@@ -40,7 +40,7 @@ from riffle_server.workers.pool import WorkerPool
 log = logging.getLogger(__name__)
 
 _BLOCK_OVERHEAD = 4 << 10  # bytes of Python and Arrow objects
-_SWEEP_BYTES = 32 << 20
+_SWEEP_BYTES = 12 << 20  # of new blocks between two sweeps. Spare ones stay in memory meanwhile
 _JOINED_BYTES = 16 << 20  # the chunks of a block up to this size are joined, if they are small
 _SMALL_CHUNK_BYTES = 512 << 10
 _FULL_SECONDS = 5  # how long after a block found no room nothing is prefetched
