@@ -111,6 +111,7 @@ def _storage(node: Node, scope: Scope) -> dict[str, Any]:
         raise node.error("expected fsspec options such as {anon: true}, with a space after each colon.")
     options: dict[str, Any] = node.plain()
     for key in _CREDENTIALS:
-        if isinstance(options.get(key), int | float):  # a key made of digits is still text
+        is_flag = key == "token" and isinstance(options.get(key), bool)  # whether to use the hub's saved login
+        if isinstance(options.get(key), int | float) and not is_flag:  # a key made of digits is still text
             options[key] = node.value[key].text
     return options

@@ -67,6 +67,12 @@ def test_storage_options_keep_their_types():
     }
 
 
+@pytest.mark.parametrize(("written", "token"), [("false", False), ("true", True), ("0123", "0123"), ("1", "1")])
+def test_a_token_may_be_a_flag_as_the_hub_takes_it(written, token):
+    options = source(f"storage: {{token: {written}, secret: {written}}}").storage
+    assert options == {"token": token, "secret": written}
+
+
 def test_names_in_a_formats_options_are_not_taken_for_flags():
     chosen = source("format: {name: csv, header: yes, column_names: [no, 'on', 'true']}").format
     assert chosen.options == {"header": True, "column_names": ["no", "on", "true"]}
