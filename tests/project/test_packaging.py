@@ -25,7 +25,8 @@ class Environment:
 
     def run(self, program, *arguments, cwd=None):
         path = program if program == sys.executable else self.folder / "environment" / "bin" / program
-        env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        # Importing the commands here has set the allocator for this process's Arrow, which may be a newer one.
+        env = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "JE_ARROW_MALLOC_CONF")}
         command = list(map(str, [path, *arguments]))
         result = subprocess.run(command, cwd=cwd or self.folder, env=env, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-3000:]
